@@ -1,0 +1,59 @@
+# Every target sets up what it needs in a virtual environment of its own.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+export PATH := $(BIN):$(PATH)
+
+# Without a GPU, the CPU build of torch saves a download of several GB.
+CPU_TORCH := torch==2.13.0
+CPU_TORCH_INDEX := https://download.pytorch.org/whl/cpu
+NATIVE_SOURCES := $(shell find csrc -type f)
+PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 8
+
+.PHONY: demo test test-slow test-all lint bench install clean
+
+demo: install
+	$(BIN)/python examples/smooth.py
+
+test: install
+	$(PYTEST) -m "not slow"
+
+test-slow: install
+	$(PYTEST) -m slow
+
+test-all: test test-slow
+
+lint: $(VENV)/extra-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' | xargs $(BIN)/clang-format --dry-run -Werror
+
+bench: $(VENV)/extra-bench
+	$(BIN)/python benchmarks/lattice_cpu.py
+
+install: $(VENV)/installed
+
+clean:
+	rm -rf build out torchops/*.so torchops/_build.json $(VENV)/installed
+
+$(VENV)/has-torch:
+	$(PYTHON) -m venv $(VENV)
+	if nvidia-smi -L >/dev/null 2>&1; then \
+	  $(BIN)/pip install -q torch; \
+	else \
+	  $(BIN)/pip install -q --retries 0 --timeout 20 --no-deps --index-url $(CPU_TORCH_INDEX) $(CPU_TORCH); \
+	  $(BIN)/pip install -q $(CPU_TORCH); \
+	fi
+	$(BIN)/pip install -q "setuptools>=77" ninja numpy
+	touch $@
+
+$(VENV)/installed: $(VENV)/has-torch setup.py pyproject.toml $(NATIVE_SOURCES)
+	@echo "Compiling torchops: about two minutes on two cores."
+	$(BIN)/pip install -q --no-build-isolation -e ".[test]"
+	touch $@
+
+$(VENV)/extra-%: $(VENV)/installed
+	$(BIN)/pip install -q --no-build-isolation -e ".[$*]"
+	touch $@

@@ -1,0 +1,135 @@
+// Memory, threads and the stream, from torch.
+#include "common/runtime.h"
+
+#include <algorithm>
+#include <atomic>
+#include <exception>
+#include <mutex>
+#include <stdexcept>
+#include <string>
+
+#include "bindings/tensors.h"
+
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
+
+namespace torchops {
+namespace {
+
+#ifdef USE_CUDA
+constexpr bool kOnCuda = true;
+#else
+constexpr bool kOnCuda = false;
+#endif
+
+// Touching fresh memory 4 KiB at a time can cost more than the kernel that fills it.
+void prefer_huge_pages([[maybe_unused]] const Tensor& tensor) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kHugePage = 2 << 20;
+  const auto begin = reinterpret_cast<uintptr_t>(tensor.const_data_ptr());
+  const uintptr_t first = (begin + kHugePage - 1) & ~(kHugePage - 1);
+  const uintptr_t last = (begin + tensor.numel() * tensor.element_size()) & ~(kHugePage - 1);
+  if (first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
+#endif
+}
+
+[[noreturn]] void throw_out_of_memory(const Shape& sizes) {
+  std::string shape;
+  for (const int64_t size : sizes) {
+    shape += (shape.empty() ? "" : " x ") + std::to_string(size);
+  }
+  throw std::runtime_error(std::string(kOnCuda ? "CUDA" : "CPU") +
+                           " out of memory: torchops could not allocate " + shape + " elements");
+}
+
+}  // namespace
+
+Tensor allocate(const Shape& sizes, const Shape& strides, ScalarType type) {
+  const int32_t device = kOnCuda ? aoti_torch_device_type_cuda() : aoti_torch_device_type_cpu();
+  const int32_t index = kOnCuda ? torch::stable::accelerator::getCurrentDeviceIndex() : 0;
+  const auto type_code = torch::stable::detail::to<int32_t>(torch::stable::detail::from(type));
+  AtenTensorHandle handle = nullptr;
+  if (aoti_torch_empty_strided(sizes.size(), sizes.data(), strides.data(), type_code, device, index,
+                               &handle) != AOTI_TORCH_SUCCESS) {
+    throw_out_of_memory(sizes);
+  }
+  Tensor tensor(handle);
+  if (!kOnCuda) prefer_huge_pages(tensor);
+  return tensor;
+}
+
+Tensor allocate(const Shape& sizes, ScalarType type) {
+  Shape strides(sizes.size());
+  int64_t stride = 1;
+  for (size_t axis = sizes.size(); axis-- > 0;) {
+    strides[axis] = stride;
+    stride *= std::max<int64_t>(sizes[axis], 1);
+  }
+  return allocate(sizes, strides, type);
+}
+
+std::shared_ptr<void> allocate_bytes(int64_t bytes) {
+  const auto owner = std::make_shared<Tensor>(allocate({bytes}, ScalarType::Byte));
+  return {owner, owner->mutable_data_ptr()};
+}
+
+DType float_dtype(const Tensor& tensor) {
+  switch (tensor.scalar_type()) {
+    case ScalarType::Float:
+      return DType::kFloat32;
+    case ScalarType::Double:
+      return DType::kFloat64;
+    case ScalarType::Half:
+      return DType::kFloat16;
+    case ScalarType::BFloat16:
+      return DType::kBFloat16;
+    default:
+      throw std::invalid_argument("expected a float32, float64, float16 or bfloat16 tensor");
+  }
+}
+
+int num_threads() {
+  return static_cast<int>(torch::stable::get_num_threads());
+}
+
+void parallel_for(int64_t count, int64_t grain, const std::function<void(int64_t, int64_t)>& body) {
+  if (count <= 0) return;
+  if (count <= grain) return body(0, count);
+  // Torch's C interface would reduce an exception to an error code.
+  std::exception_ptr failure;
+  std::mutex failure_mutex;
+  torch::stable::parallel_for(0, count, grain, [&](int64_t begin, int64_t end) {
+    try {
+      body(begin, end);
+    } catch (...) {
+      const std::lock_guard lock(failure_mutex);
+      failure = std::current_exception();
+    }
+  });
+  if (failure) std::rethrow_exception(failure);
+}
+
+void parallel_tasks(int64_t count, const std::function<void(int64_t)>& task) {
+  std::atomic<int64_t> next{0};
+  parallel_for(std::min<int64_t>(count, num_threads()), 1, [&](int64_t, int64_t) {
+    for (int64_t index = next++; index < count; index = next++) {
+      task(index);
+    }
+  });
+}
+
+#ifdef USE_CUDA
+void* current_stream() {
+  void* stream = nullptr;
+  const auto device = torch::stable::accelerator::getCurrentDeviceIndex();
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(device, &stream));
+  return stream;
+}
+#else
+void* current_stream() {
+  return nullptr;
+}
+#endif
+
+}  // namespace torchops

@@ -1,0 +1,46 @@
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+import torchops
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", choices=["cpu", "cuda"], help="run only this device's tests")
+
+
+def pytest_sessionstart(session):
+    report = torchops.info()
+    for device in DEVICES:
+        if report[device] is None:
+            pytest.exit(f"no native {device} kernels: {report[f'{device}_reason']}", returncode=1)
+
+
+def pytest_generate_tests(metafunc):
+    """Tests that take `device` run on each one, with the kernels in use named in their ids."""
+    if "device" in metafunc.fixturenames:
+        chosen = metafunc.config.getoption("device")
+        devices = [chosen] if chosen else DEVICES
+        names = {"cpu": f"cpu_{torchops.info()['cpu']}", "cuda": "cuda"}
+        metafunc.parametrize("device", devices, ids=[names[device] for device in devices])
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("device"):
+        items[:] = [item for item in items if "device" in item.fixturenames]
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)

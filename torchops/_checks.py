@@ -1,0 +1,35 @@
+"""Argument checks whose errors name the argument, what was expected and what came."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+FLOAT_DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+
+
+def check_tensor(name: str, value: object, dtypes: Sequence[torch.dtype] = FLOAT_DTYPES) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a torch.Tensor, got {type(value).__name__}")
+    if value.layout != torch.strided or value.is_nested:
+        raise TypeError(f"{name} must be a dense tensor, got a sparse or nested one")
+    if value.dtype not in dtypes:
+        expected = " or ".join(str(dtype).removeprefix("torch.") for dtype in dtypes)
+        raise TypeError(f"{name} must have dtype {expected}, got {value.dtype}")
+
+
+def check_device(name: str, value: Tensor, other_name: str, device: torch.device) -> None:
+    if value.device != device:
+        raise ValueError(f"{name} must be on {other_name}'s device, {device}, got {value.device}")
+
+
+def check_choice(name: str, value: object, choices: Sequence[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        expected = " or ".join(repr(choice) for choice in choices)
+        raise ValueError(f"{name} must be {expected}, got {value!r}")
+
+
+def check_flag(name: str, value: object) -> None:
+    # NumPy's booleans count, and so do 0 and 1; a string or a misplaced tensor does not.
+    if isinstance(value, Tensor) or value not in (False, True):
+        raise TypeError(f"{name} must be True or False, got {type(value).__name__}")

@@ -1,0 +1,131 @@
+"""Operator wiring. Every private torch name that torchops uses lives here."""
+
+import importlib.util
+import sys
+import warnings
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch._C import _functorch
+from torch.autograd import forward_ad
+
+from torchops import _native
+
+FunctionClass = TypeVar("FunctionClass", bound=type[torch.autograd.Function])
+
+_library = torch.library.Library("torchops", "DEF")
+_warned_devices: set[str] = set()
+_functions_awaiting_dynamo: list[type[torch.autograd.Function]] = []
+
+
+def define(
+    schema: str,
+    *,
+    reference: Callable[..., Any],
+    fake: Callable[..., Any] | None,
+    vmap: Callable[..., Any] | None = None,
+    native: bool = True,
+) -> Any:
+    """Defines an operator. `reference` serves every device that has no native kernel for it."""
+    name = _library.define(schema)
+    kernel = _warning_on_use(reference) if native else reference
+    _library.impl(name, kernel, "CompositeExplicitAutograd")
+    operator = getattr(torch.ops.torchops, name).default
+    if fake is not None:
+        torch.library.register_fake(operator, fake, lib=_library)
+    if vmap is not None:
+        torch.library.register_vmap(operator, vmap, lib=_library)
+    return operator
+
+
+def _warning_on_use(reference: Callable[..., Any]) -> Callable[..., Any]:
+    def kernel(first: Tensor, *args: Any, **kwargs: Any) -> Any:
+        device = first.device.type
+        if device in _native.kernels and device not in _warned_devices:
+            _warned_devices.add(device)
+            warnings.warn(
+                f"torchops is using its slow plain-torch kernels on {device}: "
+                f"{_native.kernels[device].failure}",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        return reference(first, *args, **kwargs)
+
+    return kernel
+
+
+def register_autograd(operator: Any, function: type[torch.autograd.Function]) -> None:
+    """Gives the bare operator, which exported programs call, the backward of its Function."""
+    torch.library.register_autograd(
+        operator, function.backward, setup_context=function.setup_context, lib=_library
+    )
+
+
+def is_transformed() -> bool:
+    """Whether a `torch.func` transform or forward-mode differentiation is under way."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def needs_function(*tensors: Tensor | None) -> bool:
+    """Whether anything may differentiate a call on `tensors`; if not, its Function is skipped."""
+    if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors):
+        return True
+    return is_transformed()
+
+
+def backward_is_differentiated() -> bool:
+    """Inside `backward`: whether its own steps must be differentiable."""
+    return torch.is_grad_enabled() or is_transformed()
+
+
+def refuse_nested_forward_mode() -> None:
+    """Opens every `jvp`: torch takes its result for a constant at an outer forward level."""
+    stack = _functorch.get_interpreter_stack() or []
+    if sum(level.key() == _functorch.TransformType.Jvp for level in stack) > 1:
+        raise NotImplementedError(
+            "torchops cannot nest forward mode in forward mode, as jacfwd(jacfwd(f)) does; "
+            "use torch.func.hessian or jacrev(jacfwd(f))"
+        )
+
+
+def traceable(function: FunctionClass) -> FunctionClass:
+    """Lets `torch.compile` trace a Function that has a `jvp`, which Dynamo otherwise refuses."""
+    if "torch._dynamo" in sys.modules:
+        torch.compiler.allow_in_graph(function)
+    else:
+        _functions_awaiting_dynamo.append(function)
+    return function
+
+
+class _DynamoWatcher:
+    """Finishes `traceable` once somebody else imports Dynamo, which takes two seconds."""
+
+    searching = False
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name != "torch._dynamo" or self.searching:
+            return None
+        self.searching = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self.searching = False
+        if spec is None or spec.loader is None:
+            return None
+        execute = spec.loader.exec_module
+
+        def execute_then_allow(module: ModuleType) -> None:
+            execute(module)
+            while _functions_awaiting_dynamo:
+                module.allow_in_graph(_functions_awaiting_dynamo.pop())
+
+        spec.loader.exec_module = execute_then_allow  # type: ignore[method-assign]
+        return spec
+
+
+if "torch._dynamo" not in sys.modules:
+    sys.meta_path.insert(0, _DynamoWatcher())
