@@ -14,6 +14,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
+NOT_ON_THE_EMULATOR = {"slow", "compiles", "unemulated"}
 
 
 def pytest_addoption(parser):
@@ -39,6 +40,12 @@ def pytest_generate_tests(metafunc):
 def pytest_collection_modifyitems(config, items):
     if config.getoption("device"):
         items[:] = [item for item in items if "device" in item.fixturenames]
+    if torchops.info()["cpu"] == "emulated":
+        items[:] = [
+            item
+            for item in items
+            if NOT_ON_THE_EMULATOR.isdisjoint(mark.name for mark in item.iter_markers())
+        ]
 
 
 @pytest.fixture(autouse=True)

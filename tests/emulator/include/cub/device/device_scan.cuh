@@ -1,0 +1,2 @@
+// Stands in for CUB's header of this name.
+#include "emulator/cub.h"

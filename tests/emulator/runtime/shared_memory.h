@@ -1,0 +1,30 @@
+// Bounds, poison and race detection for __shared__ variables.
+#pragma once
+
+#include <cstddef>
+
+#include "image.h"
+
+namespace emulator {
+
+// The least that any GPU of compute capability 8 or later offers a block.
+constexpr size_t kMaxSharedBytes = 99 << 10;
+constexpr size_t kDefaultSharedBytes = 48 << 10;
+
+// A volatile access is taken as racing on purpose.
+enum class Access { kRead, kWrite, kAtomic, kVolatile };
+
+const char* name_of(Access access);
+
+// All __shared__ variables of all kernels, for the running launch.
+extern Range shared_segment;
+
+// `limit` is what the kernel's static and dynamic shared memory may add up to.
+void begin_shared_memory(size_t dynamic_bytes, size_t limit);
+
+void check_shared_access(const void* address, size_t bytes, Access access);
+
+// Leaves nothing for the next block to rely on.
+void poison_used_shared_memory();
+
+}  // namespace emulator

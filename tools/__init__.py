@@ -1,0 +1,1 @@
+"""Development scripts. docs/cuda-checks.md describes them."""

@@ -1,0 +1,91 @@
+"""Runs the tests on the CUDA kernels without a GPU: `python -m tools.emulate [pytest arguments]`.
+
+The library is the real bindings, under the CPU dispatch key, and the real .cu files, compiled by
+g++ against the stand-in CUDA headers of tests/emulator.
+"""
+
+import os
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from tools.native_build import (
+    BUILD,
+    CXX,
+    LANGUAGE_FLAGS,
+    ROOT,
+    BuildError,
+    Ninja,
+    cuda_library_sources,
+    torch_folder,
+)
+
+EMULATOR = ROOT / "tests" / "emulator"
+COMPILER = [*CXX, *LANGUAGE_FLAGS, "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing"]
+CUDA_HEADERS = [f"-I{EMULATOR / 'include'}"]
+KERNEL_FLAGS = [
+    *CUDA_HEADERS,
+    *["-x", "c++", "-include", "cuda_runtime.h", "-O1", "-fno-math-errno", "-Wno-psabi"],
+    *["-gdwarf-4", "-g1"],  # addr2line 2.40 names the wrong files with DWARF 5.
+    # Instrumentation only: runtime/access_checks.cpp answers the calls that it inserts.
+    "-fsanitize=thread,alignment,bounds,shift-exponent,integer-divide-by-zero",
+    "-fno-sanitize-recover=all",
+    "--param=tsan-instrument-func-entry-exit=0",
+    "--param=tsan-distinguish-volatile=1",
+]
+LINK_FLAGS = ["-pthread", "-Wl,--no-undefined,--wrap=__assert_fail"]
+DATA_GETTERS = ["aoti_torch_get_data_ptr", "torch_get_const_data_ptr", "torch_get_mutable_data_ptr"]
+
+
+def compile_runtime(ninja: Ninja) -> list[Path]:
+    command = [*COMPILER, *CUDA_HEADERS, "-O2", "-Wall", "-Wextra", "-Werror"]
+    sources = sorted((EMULATOR / "runtime").glob("*.cpp"))
+    return [ninja.compile(source, f"runtime/{source.name}", command) for source in sources]
+
+
+def compile_kernels(ninja: Ninja, source: Path, name: str, source_root: Path) -> Path:
+    return ninja.compile(source, name, [*COMPILER, *KERNEL_FLAGS, f"-I{source_root}"])
+
+
+def build_library(source_root: Path = ROOT / "csrc", folder: Path = BUILD / "emulator") -> Path:
+    ninja = Ninja(folder)
+    torch = torch_folder()
+    host_command = [*COMPILER, *CUDA_HEADERS, "-O1", f"-I{source_root}", f"-I{torch / 'include'}"]
+    objects = compile_runtime(ninja)
+    full_api_command = [*host_command, "-UTORCH_TARGET_VERSION"]
+    objects.append(ninja.compile(EMULATOR / "torch_memory.cpp", "torch_memory", full_api_command))
+    # Kernels last: of the copies of an inline function, host code should get an unchecked one.
+    for source in sorted(cuda_library_sources(source_root), key=lambda path: path.suffix == ".cu"):
+        name = str(source.relative_to(source_root))
+        if source.suffix == ".cu":
+            objects.append(compile_kernels(ninja, source, name, source_root))
+        else:
+            objects.append(ninja.compile(source, name, host_command))
+    wrappers = [f"-Wl,--wrap={name}" for name in DATA_GETTERS]
+    libraries = [f"-L{torch / 'lib'}", "-lc10", "-ltorch_cpu"]
+    library = ninja.link("emulated.so", objects, ["-shared", *LINK_FLAGS, *wrappers, *libraries])
+    ninja.run()
+    return library
+
+
+def environment(library: Path) -> dict[str, str]:
+    """Makes torchops load `library` in place of its CPU kernels."""
+    return {**os.environ, "_TORCHOPS_CPU_LIBRARY": str(library), "CUDA_VISIBLE_DEVICES": ""}
+
+
+def pytest_command(arguments: Sequence[str]) -> list[str]:
+    return [sys.executable, "-m", "pytest", "--device=cpu", *arguments]
+
+
+def main() -> int:
+    try:
+        library = build_library()
+    except BuildError as error:
+        raise SystemExit(str(error)) from None
+    command = pytest_command(sys.argv[1:])
+    return subprocess.run(command, cwd=ROOT, env=environment(library)).returncode
+
+
+if __name__ == "__main__":
+    sys.exit(main())
