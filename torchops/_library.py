@@ -25,15 +25,16 @@ _functions_awaiting_dynamo: list[type[torch.autograd.Function]] = []
 def define(
     schema: str,
     *,
-    reference: Callable[..., Any],
+    reference: Callable[..., Any] | None,
     fake: Callable[..., Any] | None,
     vmap: Callable[..., Any] | None = None,
     native: bool = True,
 ) -> Any:
     """Defines an operator. `reference` serves every device that has no native kernel for it."""
     name = _library.define(schema)
-    kernel = _warning_on_use(reference) if native else reference
-    _library.impl(name, kernel, "CompositeExplicitAutograd")
+    if reference is not None:
+        kernel = _warning_on_use(reference) if native else reference
+        _library.impl(name, kernel, "CompositeExplicitAutograd")
     operator = getattr(torch.ops.torchops, name).default
     if fake is not None:
         torch.library.register_fake(operator, fake, lib=_library)
