@@ -10,7 +10,7 @@ CPU_TORCH_INDEX := https://download.pytorch.org/whl/cpu
 NATIVE_SOURCES := $(shell find csrc -type f)
 PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 8
 
-.PHONY: demo test test-slow test-all lint bench install clean
+.PHONY: demo test test-slow test-all check-cuda gpu-report lint bench install clean
 
 demo: install
 	$(BIN)/python examples/smooth.py
@@ -21,7 +21,15 @@ test: install
 test-slow: install
 	$(PYTEST) -m slow
 
-test-all: test test-slow
+test-all: test test-slow check-cuda
+
+check-cuda: install
+	$(BIN)/python -m tools.compile_cuda
+	$(BIN)/python -m tools.emulate -q -n auto --maxprocesses 8
+
+# Installs nothing, as GPU machines are often offline: $(PYTHON) must already have a CUDA torch.
+gpu-report:
+	$(PYTHON) tools/gpu_report.py $(ARGS)
 
 lint: $(VENV)/extra-lint
 	$(BIN)/ruff check .

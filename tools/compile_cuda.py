@@ -1,0 +1,130 @@
+"""Compiles the CUDA library's sources with nvcc, failing on any warning or register spill.
+
+Needs neither a GPU nor a CUDA build of torch, as nothing is linked.
+"""
+
+import argparse
+import re
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from tools.native_build import (
+    BUILD,
+    LANGUAGE_FLAGS,
+    ROOT,
+    BuildError,
+    Ninja,
+    cuda_library_sources,
+    torch_folder,
+)
+
+ARCHITECTURES = ["80", "90"]
+# torch.utils.cpp_extension adds these to the real build.
+TORCH_FLAGS = [
+    "-D__CUDA_NO_HALF_OPERATORS__",
+    "-D__CUDA_NO_HALF_CONVERSIONS__",
+    "-D__CUDA_NO_BFLOAT16_CONVERSIONS__",
+    "-D__CUDA_NO_HALF2_OPERATORS__",
+    "--expt-relaxed-constexpr",
+]
+FLAGS = [
+    *LANGUAGE_FLAGS,
+    *TORCH_FLAGS,
+    *(f"-gencode=arch=compute_{number},code=sm_{number}" for number in ARCHITECTURES),
+    "-O3",
+    "-DUSE_CUDA",
+    "--Werror=all-warnings",
+    "-Xcompiler=-fvisibility=hidden,-Wall,-Wextra,-Werror,-Wno-psabi",
+    "-Xptxas=-v",
+]
+PTXAS_ENTRY = re.compile(
+    r"Compiling entry function '(?P<symbol>\w+)' for '(?P<architecture>\w+)'"
+    r".*?Function properties for (?P=symbol)\s+(?P<stack>\d+) bytes stack frame, "
+    r"(?P<spilled>\d+) bytes spill stores.*?Used (?P<registers>\d+) registers(?P<rest>[^\n]*)",
+    re.DOTALL,
+)
+
+
+@dataclass(frozen=True)
+class Kernel:
+    symbol: str
+    architecture: str
+    registers: int
+    spilled_bytes: int
+    stack_bytes: int
+    shared_bytes: int
+
+    def __str__(self) -> str:
+        return (
+            f"{self.architecture} {self.registers:3} registers, {self.spilled_bytes} B spilled, "
+            f"{self.stack_bytes} B stack, {self.shared_bytes} B shared: {demangle(self.symbol)}"
+        )
+
+
+def demangle(symbol: str) -> str:
+    if shutil.which("c++filt") is None:
+        return symbol
+    name = subprocess.check_output(["c++filt", "--no-params", symbol], text=True).strip()
+    return name.replace("(anonymous namespace)::", "").replace("torchops::", "")
+
+
+def read_kernels(log: str) -> list[Kernel]:
+    """The kernels in the output of `ptxas -v`, apart from CUB's."""
+    entries = list(PTXAS_ENTRY.finditer(log))
+    if len(entries) != log.count("Compiling entry function"):
+        raise BuildError(f"could not read what ptxas printed:\n{log}")
+    kernels = []
+    for entry in entries:
+        if not entry["symbol"].startswith("_ZN3cub"):
+            shared = re.search(r"(\d+) bytes smem", entry["rest"])
+            figures = [int(entry[name]) for name in ("registers", "spilled", "stack")]
+            figures.append(int(shared[1]) if shared else 0)
+            kernels.append(Kernel(entry["symbol"], entry["architecture"], *figures))
+    return kernels
+
+
+def compile_sources(source_root: Path, folder: Path) -> list[Kernel]:
+    ninja = Ninja(folder)
+    command = ["nvcc", *FLAGS, f"-I{source_root}", "-isystem", str(torch_folder() / "include")]
+    logs = []
+    for source in cuda_library_sources(source_root):
+        name = str(source.relative_to(source_root))
+        logs.append(folder / f"{name}.log")
+        ninja.compile(source, name, command, log=logs[-1])
+    ninja.run()
+    return [kernel for log in logs for kernel in read_kernels(log.read_text())]
+
+
+def find_problems(kernels: list[Kernel]) -> list[str]:
+    problems = [f"register spill: {kernel}" for kernel in kernels if kernel.spilled_bytes]
+    # gpu_report.py picks the kernels that compute-sanitizer checks by that name.
+    strays = [kernel for kernel in kernels if "8torchops" not in kernel.symbol]
+    return problems + [f"outside namespace torchops: {kernel}" for kernel in strays]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("-v", "--verbose", action="store_true", help="list each kernel's resources")
+    options = parser.parse_args()
+    if shutil.which("nvcc") is None:
+        print("SKIPPED: nvcc is not on the PATH, so the CUDA sources were not compiled for a GPU.")
+        return 0
+    try:
+        kernels = compile_sources(ROOT / "csrc", BUILD / "nvcc")
+    except BuildError as error:
+        raise SystemExit(str(error)) from None
+    if options.verbose:
+        print(*kernels, sep="\n")
+    if problems := find_problems(kernels):
+        raise SystemExit("\n".join(problems))
+    count = len(kernels) // len(ARCHITECTURES)
+    targets = " and ".join(f"sm_{number}" for number in ARCHITECTURES)
+    print(f"nvcc: {count} kernels compile for {targets} with no warnings and no spills.")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
