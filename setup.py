@@ -10,6 +10,7 @@ import platform
 import re
 import shutil
 import subprocess
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -83,6 +84,19 @@ def find_toolkit() -> tuple[Path, str] | None:
     return Path(top[1]).resolve() if top else Path(nvcc).parents[1], version[1]
 
 
+def nvcc_complaint(home: Path) -> str | None:
+    """Why nvcc cannot compile even an empty kernel: most often, it rejects the host compiler."""
+    host_compiler = ["-ccbin", os.environ["CC"]] if "CC" in os.environ else []  # As torch does.
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "probe.cu").write_text("__global__ void probe() {}\n")
+        command = [str(home / "bin" / "nvcc"), *COMMON_FLAGS, *host_compiler, "-c", "probe.cu"]
+        result = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    if result.returncode == 0:
+        return None
+    lines = result.stderr.splitlines() or [f"exit status {result.returncode}"]
+    return next((line for line in lines if "error" in line), lines[0]).strip()
+
+
 def configure_cuda() -> str | None:
     """Points torch at the toolkit, or returns why the CUDA kernels cannot be built."""
     if torch.version.cuda is None:
@@ -93,6 +107,8 @@ def configure_cuda() -> str | None:
     home, version = toolkit
     if version.split(".")[0] != torch.version.cuda.split(".")[0]:
         return f"the CUDA toolkit is {version}, but torch was built for CUDA {torch.version.cuda}"
+    if complaint := nvcc_complaint(home):
+        return f"nvcc {version} does not work here: {complaint}"
     cpp_extension.CUDA_HOME = str(home)
     if not os.environ.get("TORCH_CUDA_ARCH_LIST"):
         os.environ["TORCH_CUDA_ARCH_LIST"] = DEFAULT_CUDA_ARCHITECTURES
@@ -146,6 +162,9 @@ class BuildLibraries(cpp_extension.BuildExtension):
             "no_cuda_reason": NO_CUDA_REASON,
         }
         package = next(iter(paths.values())).parent
+        # A build folder outlives a change of switches, and all that it holds goes into the wheel.
+        for stale in set(package.glob("*.so")) - set(paths.values()):
+            stale.unlink()
         (package / "_build.json").write_text(json.dumps(record, indent=2))
 
 
