@@ -52,7 +52,8 @@ def pytest_step(stage: str, marks: str, limit_seconds: float) -> Step:
     command = [*PYTEST, "-m", marks]
     if importlib.util.find_spec("xdist"):
         command += ["-n", "auto", f"--maxprocesses={MAX_TEST_WORKERS}"]
-    return Step(stage, stage, command, limit_seconds, {"OMP_NUM_THREADS": "2"})
+    # pytest also exits with 0 when it has skipped every test.
+    return Step(stage, stage, command, limit_seconds, {"OMP_NUM_THREADS": "2"}, " passed")
 
 
 def sanitizer_step(tool: str, clean_summary: str) -> Step:

@@ -21,8 +21,8 @@ SAMPLES = emulate.EMULATOR / "samples"
 FOLDER = BUILD / "emulator-samples"
 
 
-def build(name, source=None):
-    ninja = Ninja(FOLDER)
+def build(name, source=None, folder=FOLDER):
+    ninja = Ninja(folder)
     kernels = emulate.compile_kernels(ninja, source or SAMPLES / f"{name}.cu", name, ROOT / "csrc")
     program = ninja.link(name, [*emulate.compile_runtime(ninja), kernels], emulate.LINK_FLAGS)
     FOLDER.mkdir(parents=True, exist_ok=True)
@@ -43,6 +43,13 @@ def test_correct_programs_pass_in_any_order(name):
     for seed in range(5):
         result = run(program, seed=seed)
         assert result.returncode == 0, result.stderr
+
+
+def test_the_fiber_switch_of_other_processors(monkeypatch):
+    monkeypatch.setattr(emulate, "COMPILER", [*emulate.COMPILER, "-DEMULATOR_PORTABLE_SWITCH"])
+    program = build("row_sums", folder=FOLDER / "portable")
+    assert b"swapcontext" in program.read_bytes()
+    assert run(program).returncode == 0
 
 
 def test_blocks_and_threads_run_in_a_seeded_random_order():

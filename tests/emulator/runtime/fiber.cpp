@@ -6,7 +6,7 @@
 #include <cstdio>
 #include <cstdlib>
 
-#ifdef __x86_64__
+#if defined(__x86_64__) && !defined(EMULATOR_PORTABLE_SWITCH)
 #define EMULATOR_FAST_SWITCH
 #else
 #include <ucontext.h>
