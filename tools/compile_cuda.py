@@ -14,7 +14,7 @@ from pathlib import Path
 from tools.native_build import (
     BUILD,
     LANGUAGE_FLAGS,
-    ROOT,
+    SOURCES,
     BuildError,
     Ninja,
     cuda_library_sources,
@@ -113,7 +113,7 @@ def main() -> int:
         print("SKIPPED: nvcc is not on the PATH, so the CUDA sources were not compiled for a GPU.")
         return 0
     try:
-        kernels = compile_sources(ROOT / "csrc", BUILD / "nvcc")
+        kernels = compile_sources(SOURCES, BUILD / "nvcc")
     except BuildError as error:
         raise SystemExit(str(error)) from None
     if options.verbose:

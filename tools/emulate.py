@@ -7,7 +7,7 @@ g++ against the stand-in CUDA headers of tests/emulator.
 import os
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from tools.native_build import (
@@ -15,6 +15,7 @@ from tools.native_build import (
     CXX,
     LANGUAGE_FLAGS,
     ROOT,
+    SOURCES,
     BuildError,
     Ninja,
     cuda_library_sources,
@@ -22,6 +23,7 @@ from tools.native_build import (
 )
 
 EMULATOR = ROOT / "tests" / "emulator"
+FOLDER = BUILD / "emulator"
 COMPILER = [*CXX, *LANGUAGE_FLAGS, "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing"]
 CUDA_HEADERS = [f"-I{EMULATOR / 'include'}"]
 KERNEL_FLAGS = [
@@ -44,27 +46,33 @@ def compile_runtime(ninja: Ninja) -> list[Path]:
     return [ninja.compile(source, f"runtime/{source.name}", command) for source in sources]
 
 
-def compile_kernels(ninja: Ninja, source: Path, name: str, source_root: Path) -> Path:
-    return ninja.compile(source, name, [*COMPILER, *KERNEL_FLAGS, f"-I{source_root}"])
+def compile_source(ninja: Ninja, source: Path, name: str, source_root: Path = SOURCES) -> Path:
+    flags = KERNEL_FLAGS if source.suffix == ".cu" else [*CUDA_HEADERS, "-O1"]
+    includes = [f"-I{source_root}", f"-I{torch_folder() / 'include'}"]
+    return ninja.compile(source, name, [*COMPILER, *flags, *includes])
 
 
-def build_library(source_root: Path = ROOT / "csrc", folder: Path = BUILD / "emulator") -> Path:
-    ninja = Ninja(folder)
-    torch = torch_folder()
-    host_command = [*COMPILER, *CUDA_HEADERS, "-O1", f"-I{source_root}", f"-I{torch / 'include'}"]
-    objects = compile_runtime(ninja)
-    full_api_command = [*host_command, "-UTORCH_TARGET_VERSION"]
-    objects.append(ninja.compile(EMULATOR / "torch_memory.cpp", "torch_memory", full_api_command))
+def compile_sources(ninja: Ninja) -> dict[str, Path]:
+    """The object of each source, by its path in csrc."""
     # Kernels last: of the copies of an inline function, host code should get an unchecked one.
-    for source in sorted(cuda_library_sources(source_root), key=lambda path: path.suffix == ".cu"):
-        name = str(source.relative_to(source_root))
-        if source.suffix == ".cu":
-            objects.append(compile_kernels(ninja, source, name, source_root))
-        else:
-            objects.append(ninja.compile(source, name, host_command))
-    wrappers = [f"-Wl,--wrap={name}" for name in DATA_GETTERS]
-    libraries = [f"-L{torch / 'lib'}", "-lc10", "-ltorch_cpu"]
-    library = ninja.link("emulated.so", objects, ["-shared", *LINK_FLAGS, *wrappers, *libraries])
+    sources = sorted(cuda_library_sources(SOURCES), key=lambda path: path.suffix == ".cu")
+    names = [str(source.relative_to(SOURCES)) for source in sources]
+    return {name: compile_source(ninja, SOURCES / name, name) for name in names}
+
+
+def link_library(ninja: Ninja, name: str, objects: Iterable[Path]) -> Path:
+    torch = torch_folder()
+    # An allocator needs more of torch than its stable ABI.
+    command = [*COMPILER, *CUDA_HEADERS, "-O1", f"-I{torch / 'include'}", "-UTORCH_TARGET_VERSION"]
+    allocator = ninja.compile(EMULATOR / "torch_memory.cpp", "torch_memory", command)
+    wrappers = [f"-Wl,--wrap={getter}" for getter in DATA_GETTERS]
+    flags = ["-shared", *LINK_FLAGS, *wrappers, f"-L{torch / 'lib'}", "-lc10", "-ltorch_cpu"]
+    return ninja.link(name, [*compile_runtime(ninja), allocator, *objects], flags)
+
+
+def build_library() -> Path:
+    ninja = Ninja(FOLDER)
+    library = link_library(ninja, "emulated.so", compile_sources(ninja).values())
     ninja.run()
     return library
 

@@ -1,5 +1,6 @@
 """What the builds that bypass setup.py share: the sources, torch's folders and ninja."""
 
+import fcntl
 import importlib.util
 import os
 import shlex
@@ -10,6 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
+SOURCES = ROOT / "csrc"
 BUILD = ROOT / "build"
 LANGUAGE_FLAGS = ["-std=c++20", "-DTORCH_TARGET_VERSION=0x020b000000000000"]
 CXX = shlex.split(os.environ.get("CXX", "g++"))
@@ -61,10 +63,12 @@ class Ninja:
         if ninja is None:
             raise BuildError("ninja was not found; run `pip install ninja`")
         self.folder.mkdir(parents=True, exist_ok=True)
-        (self.folder / "build.ninja").write_text("\n".join([*self.lines, ""]))
         jobs = os.environ.get("MAX_JOBS", str(os.cpu_count()))
-        command = [ninja, "--quiet", "-k0", f"-j{jobs}"]
-        if subprocess.run(command, cwd=self.folder).returncode != 0:
+        with (self.folder / "lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)  # pytest-xdist's workers share objects.
+            (self.folder / "build.ninja").write_text("\n".join([*self.lines, ""]))
+            status = subprocess.run([ninja, "--quiet", "-k0", f"-j{jobs}"], cwd=self.folder)
+        if status.returncode != 0:
             raise BuildError(f"the build in {self.folder} failed")
 
     def _add(self, output: Path, inputs: Sequence[Path], shell: str, label: str) -> None:

@@ -7,10 +7,9 @@ import sys
 
 import pytest
 import torch
-from filelock import FileLock
 
 from tools import emulate
-from tools.native_build import BUILD, ROOT, Ninja
+from tools.native_build import Ninja
 
 pytestmark = [
     pytest.mark.slow,
@@ -18,16 +17,14 @@ pytestmark = [
 ]
 
 SAMPLES = emulate.EMULATOR / "samples"
-FOLDER = BUILD / "emulator-samples"
 
 
-def build(name, source=None, folder=FOLDER):
+def build(name, source=None, folder=emulate.FOLDER):
     ninja = Ninja(folder)
-    kernels = emulate.compile_kernels(ninja, source or SAMPLES / f"{name}.cu", name, ROOT / "csrc")
-    program = ninja.link(name, [*emulate.compile_runtime(ninja), kernels], emulate.LINK_FLAGS)
-    FOLDER.mkdir(parents=True, exist_ok=True)
-    with FileLock(FOLDER / "lock"):  # pytest-xdist's workers share the runtime's objects.
-        ninja.run()
+    kernels = emulate.compile_source(ninja, source or SAMPLES / f"{name}.cu", f"samples/{name}")
+    objects = [*emulate.compile_runtime(ninja), kernels]
+    program = ninja.link(f"samples/{name}", objects, emulate.LINK_FLAGS)
+    ninja.run()
     return program
 
 
@@ -47,7 +44,7 @@ def test_correct_programs_pass_in_any_order(name):
 
 def test_the_fiber_switch_of_other_processors(monkeypatch):
     monkeypatch.setattr(emulate, "COMPILER", [*emulate.COMPILER, "-DEMULATOR_PORTABLE_SWITCH"])
-    program = build("row_sums", folder=FOLDER / "portable")
+    program = build("row_sums", folder=emulate.FOLDER / "portable")
     assert b"swapcontext" in program.read_bytes()
     assert run(program).returncode == 0
 
