@@ -65,7 +65,10 @@ cudaError_t launch(const cudaLaunchConfig_t& config, const KernelCall& call) {
   if (config.dynamicSmemBytes > (is_raised ? raised->second : kDefaultSharedBytes)) {
     return refuse(call, std::to_string(config.dynamicSmemBytes) + " bytes of shared memory");
   }
-  begin_shared_memory(config.dynamicSmemBytes, is_raised ? kMaxSharedBytes : kDefaultSharedBytes);
+  // Hardware would already have refused a raised limit that leaves no room for the static part.
+  const size_t static_limit =
+      is_raised ? kMaxSharedBytes - raised->second : kDefaultSharedBytes - config.dynamicSmemBytes;
+  begin_shared_memory(config.dynamicSmemBytes, static_limit);
   const auto failure = run_grid(call, grid.x, block.x);
   return failure ? report(cudaErrorLaunchFailure, failure->c_str()) : cudaSuccess;
 }

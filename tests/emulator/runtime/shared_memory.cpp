@@ -67,13 +67,16 @@ const char* name_of(Access access) {
   return kNames[static_cast<int>(access)];
 }
 
-void begin_shared_memory(size_t dynamic_bytes, size_t limit) {
+void begin_shared_memory(size_t dynamic_bytes, size_t static_limit) {
   using torchops::cuda::dynamic_shared_bytes;
   poison(dynamic_shared_bytes, dynamic_bytes);
   dynamic_array = {uintptr_t(dynamic_shared_bytes), sizeof(dynamic_shared_bytes)};
   dynamic_part = {dynamic_array.begin, dynamic_bytes};
-  static_bytes_allowed = limit - dynamic_bytes;
-  if (!shared_segment.contains(dynamic_shared_bytes)) shared_segment = find_image().thread_locals;
+  static_bytes_allowed = static_limit;
+  // Each host thread has the segment at another address, but with the same layout.
+  static const Range first_segment = find_image().thread_locals;
+  static const size_t array_offset = dynamic_array.begin - first_segment.begin;
+  shared_segment = {dynamic_array.begin - array_offset, first_segment.bytes};
   histories.resize(shared_segment.bytes);
 }
 
@@ -89,13 +92,13 @@ void check_shared_access(const void* address, size_t bytes, Access access) {
     History& history = histories[offset];
     if (history.used_bytes == 0) {
       used_offsets.push_back(offset);
-      static_bytes_used += !is_dynamic;
+      if (!is_dynamic) static_bytes_used += step;
     }
     history.used_bytes = std::max<uint8_t>(history.used_bytes, step);
     record(history, access);
   }
   if (static_bytes_used > static_bytes_allowed) {
-    fail("static and dynamic shared memory together exceed the kernel's limit");
+    fail("static and dynamic shared memory together exceed the device's limit");
   }
 }
 

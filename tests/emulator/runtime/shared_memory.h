@@ -19,8 +19,8 @@ const char* name_of(Access access);
 // All __shared__ variables of all kernels, for the running launch.
 extern Range shared_segment;
 
-// `limit` is what the kernel's static and dynamic shared memory may add up to.
-void begin_shared_memory(size_t dynamic_bytes, size_t limit);
+// Only the static bytes that a block touches count against `static_limit`.
+void begin_shared_memory(size_t dynamic_bytes, size_t static_limit);
 
 void check_shared_access(const void* address, size_t bytes, Access access);
 

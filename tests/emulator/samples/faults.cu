@@ -77,6 +77,7 @@ void run_sample(const std::string& name) {
   int* memory = allocate<int>(9);
   std::vector<int> on_host(9);
   const Grid one{1, 1};
+  constexpr auto kDynamicLimit = cudaFuncAttributeMaxDynamicSharedMemorySize;
   // clang-format off
   const std::map<std::string, std::function<void()>> faults = {
       {"past_the_end", [&] { launch(write_at, one, memory, 9); }},
@@ -104,9 +105,13 @@ void run_sample(const std::string& name) {
       {"many_threads", [&] { launch(write_at, {1, 1025}, memory, 0); }},
       {"much_dynamic", [&] { launch(write_at, {1, 1, 49 << 10}, memory, 0); }},
       {"much_static", [&] { launch(overwrite_too_early, {1, 1, 48 << 10}, memory); }},
+      {"no_room_for_static", [&] {
+         check(cudaFuncSetAttribute(overwrite_too_early, kDynamicLimit, 99 << 10));
+         launch(overwrite_too_early, one, memory);
+       }},
       {"none", [&] {
-         check(cudaFuncSetAttribute(write_at, cudaFuncAttributeMaxDynamicSharedMemorySize, 1 << 16));
-         launch(write_at, {1, 1, 1 << 16}, memory, 8);
+         check(cudaFuncSetAttribute(write_at, kDynamicLimit, 99 << 10));
+         launch(write_at, {1, 1, 99 << 10}, memory, 8);
        }},
   };
   // clang-format on
