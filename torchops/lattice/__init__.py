@@ -1,0 +1,1 @@
+"""The permutohedral filter. Its public names are exported by `torchops` itself."""

@@ -1,0 +1,289 @@
+// The lattice's operators. torchops/lattice/_operators.py has their schemas, and the wrappers above
+// it have the friendly errors; the checks here are those that memory safety needs.
+#include <algorithm>
+#include <stdexcept>
+#include <tuple>
+
+#include "bindings/tensors.h"
+#include "lattice/build.h"
+#include "lattice/filter.h"
+
+namespace torchops::lattice {
+namespace {
+
+using OptionalTensor = std::optional<Tensor>;
+
+void require(bool condition, const char* message) {
+  if (!condition) throw std::invalid_argument(message);
+}
+
+int64_t point_count(const Tensor& tensor) {
+  const auto sizes = tensor.sizes();
+  int64_t count = 1;
+  for (size_t axis = 2; axis < sizes.size(); ++axis) {
+    count *= sizes[axis];
+  }
+  return count;
+}
+
+// The shape (batch, channels, *S), with S from `like`.
+Shape shape_like(const Tensor& like, int64_t batch, int64_t channels) {
+  Shape shape = shape_of(like);
+  shape[0] = batch;
+  shape[1] = channels;
+  return shape;
+}
+
+// A tensor seen as (batch, channels, points). It is copied only if its points have no one stride.
+struct ChannelsOf {
+  Tensor tensor;
+  Channels view;
+
+  explicit ChannelsOf(const Tensor& source)
+      : tensor(source.dim() == 3 ? source : torch::stable::flatten(source, 2, -1)) {
+    require(tensor.size(1) <= INT32_MAX, "the number of channels must be below 2^31");
+    view = {const_cast<void*>(tensor.const_data_ptr()),
+            float_dtype(tensor),
+            static_cast<int>(tensor.size(1)),
+            tensor.stride(0),
+            tensor.stride(1),
+            tensor.stride(2)};
+  }
+};
+
+Tensor allocate_channels(const Shape& shape, ScalarType type, bool channels_last) {
+  if (!channels_last) return allocate(shape, type);
+  Shape strides(shape.size(), 1);
+  int64_t stride = std::max<int64_t>(shape[1], 1);
+  for (size_t axis = shape.size() - 1; axis >= 2; --axis) {
+    strides[axis] = stride;
+    stride *= std::max<int64_t>(shape[axis], 1);
+  }
+  strides[0] = stride;
+  return allocate(shape, strides, type);
+}
+
+Tensor dense(const Tensor& tensor) {
+  return tensor.is_contiguous() ? tensor : torch::stable::contiguous(tensor);
+}
+
+// One side's inputs and outputs during a build.
+struct LocatedSide {
+  ChannelsOf positions;
+  OptionalTensor mask;
+  Tensor weights;
+  Tensor ranks;
+
+  LocatedSide(const Tensor& pos, const OptionalTensor& present, ScalarType weight_type)
+      : positions(pos),
+        weights(allocate(shape_like(pos, pos.size(0), pos.size(1) + 1), weight_type)),
+        ranks(allocate(shape_of(pos), ScalarType::Byte)) {
+    require(pos.scalar_type() == compute_type(pos), "positions must be float32 or float64");
+    if (!present) return;
+    require(present->scalar_type() == ScalarType::Bool &&
+                present->numel() == pos.size(0) * point_count(pos),
+            "a mask must hold one bool per point");
+    mask = dense(*present);
+  }
+
+  PointSet set() const {
+    return {positions.view, pointer<const bool>(mask), pointer<void>(weights), float_dtype(weights),
+            pointer<uint8_t>(ranks)};
+  }
+};
+
+std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> lattice_build(
+    Tensor pos, OptionalTensor mask, OptionalTensor query, OptionalTensor query_mask, bool offset) {
+  const OnDeviceOf device(pos);
+  require(pos.dim() >= 3 && pos.size(1) >= 1 && pos.size(1) <= kMaxDims,
+          "pos must be (B, D, *S) with D from 1 to 32");
+  const int64_t items = pos.size(0);
+  const int dims = pos.size(1);
+  const Tensor queries = query ? *query : allocate({items, dims, 0}, pos.scalar_type());
+  require(queries.dim() >= 3 && queries.size(0) == items && queries.size(1) == dims,
+          "query must have the batch size and the channels of pos");
+  Topology topology{dims, items, {point_count(pos), point_count(queries)}};
+  // The margin keeps the kernels' 32-bit look-aheads from overflowing.
+  require(topology.corner_count() <= INT32_MAX - 65536,
+          "too many points: batch * (points + queries) * (D + 1) must stay below 2^31 - 2^16");
+
+  const bool is_double = compute_type(pos) == ScalarType::Double;
+  const ScalarType weight_type = is_double ? ScalarType::Double : compute_type(queries);
+  const LocatedSide points(pos, mask, weight_type);
+  const LocatedSide readers(queries, query_mask, weight_type);
+  const Tensor corners = allocate({topology.corner_count()}, ScalarType::Int);
+  topology.corners = pointer<int32_t>(corners);
+  Tensor neighbors;
+  Tensor schedule;
+  const auto into = [](Tensor& tensor) {
+    return [&tensor](int64_t length) {
+      tensor = allocate({length}, ScalarType::Int);
+      return pointer<int32_t>(tensor);
+    };
+  };
+  build(topology, {points.set(), readers.set()}, offset, {into(neighbors), into(schedule)});
+  return {points.weights, points.ranks, readers.weights, readers.ranks,
+          corners,        neighbors,    schedule};
+}
+
+// The arguments that every operator on a built lattice has.
+struct Route {
+  Tensor source_weights;
+  Tensor target_weights;
+  Tensor corners;
+  Tensor neighbors;
+  Tensor schedule;
+  bool has_query;
+  bool transpose;
+  double scale;
+
+  // `data` gives the batch size and the type.
+  template <class T>
+  Filter<T> filter(const Tensor& data, bool normalize) {
+    source_weights = dense(source_weights);
+    target_weights = dense(target_weights);
+    const int64_t items = source_weights.size(0);
+    const int dims = source_weights.size(1) - 1;
+    const int source = has_query && transpose ? kQueries : kPoints;
+    const int target = has_query && !transpose ? kQueries : kPoints;
+    require(dims >= 1 && dims <= kMaxDims && target_weights.dim() >= 3,
+            "the lattice's tensors do not belong together");
+    Topology topology{dims, items, {}, neighbors.numel() / (2 * (dims + 1)) - 1};
+    topology.points[source] = point_count(source_weights);
+    topology.points[target] = point_count(target_weights);
+    topology.corners = const_cast<int32_t*>(pointer<const int32_t>(corners));
+    topology.neighbors = const_cast<int32_t*>(pointer<const int32_t>(neighbors));
+    topology.schedule = const_cast<int32_t*>(pointer<const int32_t>(schedule));
+    require(corners.numel() == topology.corner_count() &&
+                source_weights.numel() == topology.corner_count(source) &&
+                target_weights.numel() == topology.corner_count(target),
+            "the lattice's tensors do not belong together");
+    require(source_weights.scalar_type() == compute_type(data) &&
+                target_weights.scalar_type() == compute_type(data),
+            "the lattice's weights must have the type that data computes in");
+    require(data.size(0) == items || items == 1, "data must have the lattice's batch size");
+    return {topology,
+            {source, pointer<const T>(source_weights)},
+            {target, pointer<const T>(target_weights)},
+            items == 1 ? data.size(0) : 1,
+            transpose,
+            normalize,
+            static_cast<T>(scale)};
+  }
+};
+
+// Checks that `values` has the points of `weights`, and the batch, channels and type of `like`.
+void check_lies_on(const Tensor& values, const Tensor& weights, const Tensor& like) {
+  require(shape_of(values) == shape_like(weights, like.size(0), like.size(1)) &&
+              compute_type(values) == compute_type(like),
+          "the data does not fit the lattice");
+}
+
+// The positions and ranks only serve autograd, which also reads `smooth`.
+std::tuple<Tensor, Tensor, Tensor> lattice_filter(
+    Tensor data, OptionalTensor /*source_pos*/, OptionalTensor /*target_pos*/,
+    OptionalTensor /*source_ranks*/, OptionalTensor /*target_ranks*/, Tensor source_weights,
+    Tensor target_weights, Tensor corners, Tensor neighbors, Tensor schedule, bool has_query,
+    bool transpose, double scale, bool normalize, bool channels_last, bool /*smooth*/,
+    bool keep_tables) {
+  const OnDeviceOf device(data);
+  Route route{source_weights, target_weights, corners,   neighbors,
+              schedule,       has_query,      transpose, scale};
+  std::tuple<Tensor, Tensor, Tensor> results;
+  visit_compute(float_dtype(data), [&]<class T>() {
+    const Filter<T> filter = route.filter<T>(data, normalize);
+    check_lies_on(data, source_weights, data);
+    const ChannelsOf input(data);
+    const Tensor output = allocate_channels(shape_like(target_weights, data.size(0), data.size(1)),
+                                            data.scalar_type(), channels_last);
+    const Tensor gain =
+        allocate(shape_like(target_weights, filter.topology.items, normalize), compute_type(data));
+    const Tensor tables =
+        allocate({keep_tables ? filter.kept_size(input.view.count) : 0}, compute_type(data));
+    filter.forward(input.view, ChannelsOf(output).view, keep_tables ? pointer<T>(tables) : nullptr,
+                   normalize ? pointer<T>(gain) : nullptr);
+    results = {output, gain, tables};
+  });
+  return results;
+}
+
+// Gradients that are not asked for have no channels. Without queries, the source's holds both.
+std::tuple<Tensor, Tensor, Tensor> lattice_filter_backward(
+    Tensor cotangent, OptionalTensor data, Tensor gain, Tensor tables, Tensor source_ranks,
+    Tensor target_ranks, Tensor source_weights, Tensor target_weights, Tensor corners,
+    Tensor neighbors, Tensor schedule, bool has_query, bool transpose, double scale, bool normalize,
+    bool channels_last, bool for_data, bool for_source, bool for_target) {
+  const OnDeviceOf device(cotangent);
+  Route route{source_weights, target_weights, corners,   neighbors,
+              schedule,       has_query,      transpose, scale};
+  std::tuple<Tensor, Tensor, Tensor> results;
+  visit_compute(float_dtype(cotangent), [&]<class T>() {
+    Filter<T> filter = route.filter<T>(cotangent, normalize);
+    check_lies_on(cotangent, target_weights, cotangent);
+    if (data) check_lies_on(*data, source_weights, cotangent);
+    const int64_t items = filter.topology.items;
+    const int64_t channels = cotangent.size(1);
+    const int dims = filter.topology.dims;
+    require(!(for_source || for_target) || (data && tables.numel() == filter.kept_size(channels)),
+            "position gradients need the data, and the tables that the forward pass keeps");
+    require(gain.numel() == normalize * items * point_count(target_weights) &&
+                source_ranks.numel() == items * dims * point_count(source_weights) &&
+                target_ranks.numel() == items * dims * point_count(target_weights),
+            "the lattice's tensors do not belong together");
+    filter.source.ranks = pointer<const uint8_t>(source_ranks);
+    filter.target.ranks = pointer<const uint8_t>(target_ranks);
+
+    const ScalarType type = compute_type(cotangent);
+    const Tensor data_gradient =
+        allocate_channels(shape_like(source_weights, cotangent.size(0), for_data * channels),
+                          cotangent.scalar_type(), channels_last);
+    Tensor source_gradient = allocate(shape_like(source_weights, items, for_source * dims), type);
+    Tensor target_gradient = allocate(shape_like(target_weights, items, for_target * dims), type);
+    results = {data_gradient, source_gradient, target_gradient};
+    if (filter.groups == 0) {
+      torch::stable::zero_(source_gradient);
+      torch::stable::zero_(target_gradient);
+      return;
+    }
+    const ChannelsOf data_output(data_gradient);
+    T* source = for_source ? pointer<T>(source_gradient) : nullptr;
+    T* target = for_target ? pointer<T>(target_gradient) : nullptr;
+    filter.backward(ChannelsOf(cotangent).view, data ? ChannelsOf(*data).view : Channels{},
+                    pointer<const T>(tables), pointer<const T>(gain),
+                    {for_data ? &data_output.view : nullptr, source, has_query ? target : source});
+  });
+  return results;
+}
+
+// `target_weights` only gives the result its shape.
+Tensor lattice_weight_gradient(Tensor cotangent, Tensor data, Tensor source_weights,
+                               Tensor target_weights, Tensor corners, Tensor neighbors,
+                               Tensor schedule, bool has_query, bool transpose, double scale) {
+  const OnDeviceOf device(data);
+  Route route{source_weights, target_weights, corners,   neighbors,
+              schedule,       has_query,      transpose, scale};
+  Tensor gradient = allocate(shape_of(target_weights), compute_type(data));
+  visit_compute(float_dtype(data), [&]<class T>() {
+    const Filter<T> filter = route.filter<T>(data, false);
+    check_lies_on(data, source_weights, data);
+    check_lies_on(cotangent, target_weights, data);
+    if (filter.groups == 0) {
+      torch::stable::zero_(gradient);
+      return;
+    }
+    filter.target_weight_gradient(ChannelsOf(cotangent).view, ChannelsOf(data).view,
+                                  pointer<T>(gradient));
+  });
+  return gradient;
+}
+
+}  // namespace
+
+TORCHOPS_KERNELS(m) {
+  m.impl("lattice_build", TORCH_BOX(&lattice_build));
+  m.impl("lattice_filter", TORCH_BOX(&lattice_filter));
+  m.impl("lattice_filter_backward", TORCH_BOX(&lattice_filter_backward));
+  m.impl("lattice_weight_gradient", TORCH_BOX(&lattice_weight_gradient));
+}
+
+}  // namespace torchops::lattice

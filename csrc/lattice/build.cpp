@@ -1,0 +1,116 @@
+#include "lattice/build.h"
+
+#include <algorithm>
+#include <cstdio>
+#include <numbers>
+#include <stdexcept>
+#include <string>
+
+#include "common/runtime.h"
+
+namespace torchops::lattice {
+namespace {
+
+// Up to here |u| < 2^39, so float64 still resolves 2^-14 of a cell.
+constexpr double kMaxPosition = 1e11;
+constexpr uint64_t kGoldenRatio = 0x9e3779b97f4a7c15;
+// An attempt fails with a probability of about (D+1) * vertices^2 / 2^63.
+constexpr int kMaxAttempts = 64;
+
+void check_box(const Box& box, int dims, const std::string& name) {
+  for (int axis = 0; axis < dims; ++axis) {
+    const double reach = std::max(-box.low[axis], box.high[axis]);
+    if (reach <= kMaxPosition) continue;
+    const std::string channel = "its channel " + std::to_string(axis);
+    if (std::isinf(reach)) {
+      throw std::invalid_argument(name + " must be finite wherever it is not masked, but " +
+                                  channel + " holds NaN or infinity");
+    }
+    char figure[32];
+    std::snprintf(figure, sizeof(figure), "%.3g", reach);
+    throw std::invalid_argument(name + " is too large to locate: the limit is 1e11 in magnitude, " +
+                                "but " + channel + " reaches " + figure);
+  }
+}
+
+// An upper bound on how many values each coordinate takes, among vertices and their neighbours.
+void count_cells(const Box& box, const Embedding& embedding, double* counts) {
+  constexpr double kMargin = 4;  // the floor, a corner's step, a neighbour's step, and rounding
+  const int dims = embedding.dims;
+  const auto span = [&](int axis) {
+    return std::max(box.high[axis] - box.low[axis], 0.0) * embedding.scale[axis];
+  };
+  double tail = span(dims - 1) * dims;
+  for (int axis = dims - 1; axis >= 0; --axis) {
+    tail += span(axis);
+    counts[axis] = std::floor(tail + (axis > 0 ? axis * span(axis - 1) : 0)) + kMargin;
+  }
+}
+
+// SplitMix64, made even.
+Key random_step(uint64_t index) {
+  uint64_t bits = (index + 1) * kGoldenRatio;
+  bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9;
+  bits = (bits ^ bits >> 27) * 0x94d049bb133111eb;
+  return (bits ^ bits >> 31) << 1;
+}
+
+// Where the box fits, a key is the vertex's index in it. Keys may wrap around 2^64, and are
+// multiplied by an odd number to fill their high bits: neither makes two of them equal.
+Embedding plan_embedding(const Topology& topology, const Box& box, bool offset, int attempt) {
+  const int dims = topology.dims;
+  Embedding embedding{.dims = dims};
+  std::copy_n(AxisScales<double>(dims).values, dims, embedding.scale);
+  for (int axis = 0; offset && axis < dims; ++axis) {
+    embedding.offset[axis] = std::fmod((axis + 1) * std::numbers::pi, 1.0);
+  }
+
+  double counts[kMaxDims];
+  count_cells(box, embedding, counts);
+  double volume = std::max<double>(topology.items, 1);
+  for (int axis = 0; axis < dims; ++axis) {
+    volume *= counts[axis];
+  }
+  embedding.keys_are_unique = volume < 0x1.fp62;
+
+  Key stride = 2 * kGoldenRatio;
+  const auto next_step = [&](int axis) {
+    return embedding.keys_are_unique ? stride : random_step(attempt * kMaxCorners + axis);
+  };
+  for (int axis = 0; axis < dims; ++axis) {
+    embedding.step[axis] = next_step(axis);
+    embedding.step[dims] += embedding.step[axis];
+    stride *= static_cast<uint64_t>(counts[axis]);
+  }
+  embedding.item_step = next_step(dims);
+  return embedding;
+}
+
+Box checked_bounds(const Topology& topology, const PointSet (&sets)[2]) {
+  Box box = measure(topology, kPoints, sets[kPoints]);
+  check_box(box, topology.dims, "pos");
+  if (topology.points[kQueries] == 0) return box;
+  const Box queries = measure(topology, kQueries, sets[kQueries]);
+  check_box(queries, topology.dims, "query");
+  for (int axis = 0; axis < topology.dims; ++axis) {
+    box.low[axis] = std::min(box.low[axis], queries.low[axis]);
+    box.high[axis] = std::max(box.high[axis], queries.high[axis]);
+  }
+  return box;
+}
+
+}  // namespace
+
+void build(Topology& topology, const PointSet (&sets)[2], bool offset, const Allocators& allocate) {
+  const Box box = checked_bounds(topology, sets);
+  for (int attempt = 0; attempt < kMaxAttempts; ++attempt) {
+    const Embedding embedding = plan_embedding(topology, box, offset, attempt);
+    if (embedding.keys_are_unique) return connect(topology, sets, embedding, allocate, nullptr);
+    const Buffer<int64_t> cells(topology.corner_count());
+    connect(topology, sets, embedding, allocate, cells.data());
+    if (verify(topology, cells.data())) return;
+  }
+  throw std::runtime_error("the lattice's keys collided under every hash function");
+}
+
+}  // namespace torchops::lattice

@@ -1,0 +1,48 @@
+"""What the kernels are compared with: the plain-torch lattice, and the Gaussian itself."""
+
+import torch
+
+from torchops.lattice import _geometry, _reference
+from torchops.lattice._route import FilterCall, Structure
+
+
+def gaussian_filter(data, pos, normalize=False, query=None):
+    """The exact sum over all pairs, in float64."""
+    query = pos if query is None else query
+    differences = query.double().flatten(2)[..., None] - pos.double().flatten(2)[:, :, None]
+    kernel = torch.exp(-differences.square().sum(1) / 2)
+    if normalize:
+        kernel = kernel / kernel.sum(-1, keepdim=True)
+    return (data.double().flatten(2) @ kernel.mT).unflatten(2, query.shape[2:])
+
+
+def plain_structure(pos, mask=None, query=None, query_mask=None, offset=True):
+    query = None if query is None else query.double()
+    return Structure(*_reference.build(pos.double(), mask, query, query_mask, offset))
+
+
+def plain_filter(data, pos, normalize=False, *, transpose=False, **options):
+    """The plain-torch lattice in float64, differentiated by torch's own autograd."""
+    structure = plain_structure(pos, **options)
+    has_query = options.get("query") is not None
+    sides = [structure.weights, structure.query_weights if has_query else structure.weights]
+    source, target = reversed(sides) if transpose else sides
+    route = source, target, *structure[4:], has_query, transpose
+    scale = _geometry.gaussian_scale(pos.shape[1])
+    call = FilterCall(data.double(), None, None, None, None, *route, scale, normalize)
+    return _reference.filter(*call)[0]
+
+
+def plain_vertex_count(pos, **options):
+    return len(plain_structure(pos, **options).neighbors) // (2 * (pos.shape[1] + 1)) - 1
+
+
+def relative_error(actual, expected):
+    actual, expected = actual.detach().double().cpu(), expected.detach().double().cpu()
+    assert actual.shape == expected.shape
+    return float((actual - expected).norm() / expected.norm())
+
+
+def pixel_grid(*shape):
+    axes = [torch.arange(length, dtype=torch.float64) for length in shape]
+    return torch.stack(torch.meshgrid(*axes, indexing="ij"))[None]

@@ -1,0 +1,152 @@
+"""The permutohedral filter as a function, a Module and an autograd Function."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchops import _library
+from torchops._checks import check_choice, check_flag
+from torchops.lattice import _arguments, _operators
+from torchops.lattice._autograd import Filter
+from torchops.lattice._lattice import (
+    POS_GRAD_CHOICES,
+    TransientLattice,
+    build_structure,
+    plan_call,
+)
+from torchops.lattice._route import Structure
+
+
+def _check_before_building(data: Tensor, pos: Tensor, normalize: bool) -> None:
+    _arguments.check_channel_first("data", data, "C")
+    _arguments.check_channel_first("pos", pos, "D")
+    _arguments.check_same_points("data", data, "pos", pos)
+    check_flag("normalize", normalize)
+
+
+def permutohedral_filter(
+    data: Tensor,
+    pos: Tensor,
+    normalize: bool = False,
+    *,
+    mask: Tensor | None = None,
+    query: Tensor | None = None,
+    query_mask: Tensor | None = None,
+    pos_grad: str = "exact",
+) -> Tensor:
+    """Approximates ``out_i = sum_j exp(-|pos_i - pos_j|^2 / 2) * data_j`` in linear time.
+
+    Args:
+        data: ``(B, C, *S)`` with one or more spatial axes; float32, float64, float16 or bfloat16.
+        pos: ``(B, D, *S)``, or ``(1, D, *S)`` to share one lattice over the batch, in units of the
+            Gaussian's sigma. ``D`` is 1 to 32.
+        normalize: Divides by the same sum over ones. Where no point is in reach, the result is 0.
+        mask: bool ``(B, *S)``. A False point is absent, whatever its data and position hold: it
+            changes no other output, and its own output and gradients are 0.
+        query: ``(B, D, *Q)``: reads the result at these positions instead. Queries add vertices to
+            the lattice, so a value depends slightly on the other queries.
+        query_mask: bool ``(B, *Q)``, which does for queries what ``mask`` does for points.
+        pos_grad: ``"exact"`` differentiates what is computed, to any order. ``"smooth"`` uses the
+            true Gaussian's formula, to first order.
+
+    Returns:
+        ``(B, C, *S)``, or ``(B, C, *Q)`` with ``query``, in the dtype and memory format of ``data``.
+
+    Raises:
+        TypeError: An argument has the wrong type or dtype.
+        ValueError: Shapes or devices do not match, an unmasked position is NaN, infinite or beyond
+            1e11, or ``B * (points + queries) * (D + 1)`` is about 2^31 or more.
+
+    Example:
+        >>> pos = torch.tensor([[[0.0, 0.1, 50.0]]])
+        >>> data = torch.tensor([[[1.0, 3.0, 7.0]]])
+        >>> torchops.permutohedral_filter(data, pos, normalize=True).round()
+        tensor([[[2., 2., 7.]]])
+    """
+    _check_before_building(data, pos, normalize)
+    for name, tensor in (("mask", mask), ("query", query), ("query_mask", query_mask)):
+        _arguments.check_batch(name, tensor, data.shape[0])
+    lattice = TransientLattice(
+        pos, mask=mask, query=query, query_mask=query_mask, pos_grad=pos_grad
+    )
+    return lattice.filter(data, normalize)
+
+
+class PermutohedralFilter(nn.Module):
+    """:func:`permutohedral_filter` as a Module, without parameters.
+
+    Example:
+        >>> smooth = torchops.PermutohedralFilter(normalize=True)
+        >>> smooth(torch.rand(2, 3, 100), torch.randn(2, 4, 100)).shape
+        torch.Size([2, 3, 100])
+    """
+
+    def __init__(self, normalize: bool = False, *, pos_grad: str = "exact") -> None:
+        super().__init__()
+        check_flag("normalize", normalize)
+        check_choice("pos_grad", pos_grad, POS_GRAD_CHOICES)
+        self.normalize = normalize
+        self.pos_grad = pos_grad
+
+    def forward(
+        self,
+        data: Tensor,
+        pos: Tensor,
+        *,
+        mask: Tensor | None = None,
+        query: Tensor | None = None,
+        query_mask: Tensor | None = None,
+    ) -> Tensor:
+        return permutohedral_filter(
+            data,
+            pos,
+            self.normalize,
+            mask=mask,
+            query=query,
+            query_mask=query_mask,
+            pos_grad=self.pos_grad,
+        )
+
+    def extra_repr(self) -> str:
+        return f"normalize={self.normalize}, pos_grad={self.pos_grad!r}"
+
+
+@_library.traceable
+class PermutohedralFunction(torch.autograd.Function):
+    """:func:`permutohedral_filter` as a Function: ``apply(data, pos, normalize)``.
+
+    The output is its first result. The others are private.
+
+    Example:
+        >>> data = torch.rand(1, 2, 6, dtype=torch.float64, requires_grad=True)
+        >>> pos = torch.rand(1, 3, 6, dtype=torch.float64, requires_grad=True)
+        >>> apply = torchops.PermutohedralFunction.apply
+        >>> torch.autograd.gradcheck(lambda *inputs: apply(*inputs, True)[0], (data, pos))
+        True
+    """
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(data: Tensor, pos: Tensor, normalize: bool = False) -> Any:
+        _check_before_building(data, pos, normalize)
+        _arguments.check_positions(pos, None, None, None)
+        structure = build_structure(pos)
+        call = plan_call(data, structure, pos, normalize=normalize, keep_tables=pos.requires_grad)
+        return *_operators.filter(*call), *structure
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+        data, pos, normalize = inputs
+        structure = Structure(*output[3:])
+        call = plan_call(data, structure, pos, normalize=normalize, keep_tables=pos.requires_grad)
+        Filter.setup_context(ctx, call, output)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Any) -> Any:
+        return Filter.backward(ctx, *cotangents)
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        return *Filter.jvp(ctx, *tangents), *[None] * len(Structure._fields)

@@ -1,0 +1,186 @@
+"""`Lattice`: build once, filter many times."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchops import _library
+from torchops._checks import check_choice, check_flag
+from torchops.lattice import _arguments, _autograd, _geometry, _operators
+from torchops.lattice._route import FilterCall, Structure, compute_dtype
+
+POS_GRAD_CHOICES = ("exact", "smooth")
+
+
+def build_structure(
+    pos: Tensor,
+    mask: Tensor | None = None,
+    query: Tensor | None = None,
+    query_mask: Tensor | None = None,
+    offset: bool = True,
+) -> Structure:
+    pos = pos.detach().to(compute_dtype(pos))
+    query = None if query is None else query.detach().to(compute_dtype(query))
+    return Structure(*_operators.build(pos, mask, query, query_mask, offset))
+
+
+def plan_call(
+    data: Tensor,
+    structure: Structure,
+    pos: Tensor | None,
+    query: Tensor | None = None,
+    *,
+    has_query: bool = False,
+    scale: float | None = None,
+    normalize: bool = False,
+    transpose: bool = False,
+    smooth: bool = False,
+    keep_tables: bool = False,
+) -> FilterCall:
+    dtype = compute_dtype(data)
+    source = (pos, structure.ranks, structure.weights.to(dtype))
+    target = (None, source[1], source[2])
+    if has_query:
+        queries: Any = (query, structure.query_ranks, structure.query_weights.to(dtype))
+        source, target = (queries, source) if transpose else (source, queries)  # type: ignore[assignment]
+    return FilterCall(
+        data,
+        source[0],
+        target[0],
+        source[1],
+        target[1],
+        source[2],
+        target[2],
+        structure.corners,
+        structure.neighbors,
+        structure.schedule,
+        has_query,
+        bool(transpose),
+        _geometry.gaussian_scale(int(structure.ranks.shape[1])) if scale is None else scale,
+        bool(normalize),
+        bool(data.shape[1] > 1 and data.stride(1) == 1 and not data.is_contiguous()),
+        smooth,
+        keep_tables,
+    )
+
+
+def _expand(tensor: Tensor | None, items: int) -> Any:
+    if tensor is None or tensor.shape[0] == items:
+        return tensor
+    return tensor.expand(items, *tensor.shape[1:])
+
+
+class Lattice:
+    """A permutohedral lattice, built once for filtering many times.
+
+    It keeps the positions as they were when it was built, and passes gradients back to them.
+    Build it again each step if they are being learned. Threads may share it.
+
+    Args:
+        pos: Positions, ``(B, D, *S)``, or ``(1, D, *S)`` to serve data of any batch size.
+        mask, query, query_mask, pos_grad: As in :func:`permutohedral_filter`.
+
+    Raises:
+        TypeError, ValueError: As :func:`permutohedral_filter` does.
+
+    Example:
+        >>> lattice = torchops.Lattice(torch.randn(1, 5, 32, 32))
+        >>> lattice.filter(torch.rand(4, 21, 32, 32), normalize=True).shape
+        torch.Size([4, 21, 32, 32])
+    """
+
+    def __init__(
+        self,
+        pos: Tensor,
+        *,
+        mask: Tensor | None = None,
+        query: Tensor | None = None,
+        query_mask: Tensor | None = None,
+        pos_grad: str = "exact",
+    ) -> None:
+        self._build(pos, mask, query, query_mask, pos_grad)
+        # Copies, so that a later change in place reaches neither values nor gradients.
+        if _library.needs_function(pos, query) or torch.compiler.is_exporting():
+            self._pos, self._query = (
+                t if t is None else t.clone() for t in (self._pos, self._query)
+            )
+        else:
+            self._pos = self._query = None
+
+    def _build(
+        self,
+        pos: Tensor,
+        mask: Tensor | None = None,
+        query: Tensor | None = None,
+        query_mask: Tensor | None = None,
+        pos_grad: str = "exact",
+        *,
+        offset: bool = True,
+        scale: float | None = None,
+    ) -> None:
+        check_choice("pos_grad", pos_grad, POS_GRAD_CHOICES)
+        items = _arguments.check_positions(pos, mask, query, query_mask)
+        self._pos, self._query = _expand(pos, items), _expand(query, items)
+        self._structure = build_structure(
+            self._pos, _expand(mask, items), self._query, _expand(query_mask, items), offset
+        )
+        self._has_query = query is not None
+        self._smooth = pos_grad == "smooth"
+        self._scale = scale
+
+    @property
+    def num_vertices(self) -> int:
+        """The number of lattice vertices, over the whole batch."""
+        return self._structure.neighbors.numel() // (2 * self._structure.weights.shape[1]) - 1
+
+    def filter(self, data: Tensor, normalize: bool = False, *, transpose: bool = False) -> Tensor:
+        """Filters ``data``, ``(B, C, *S)``, as :func:`permutohedral_filter` does.
+
+        With ``transpose`` it is the adjoint of the same call without it, normalised or not. If the
+        lattice has queries, ``data`` then lies on them, ``(B, C, *Q)``, and the result on ``pos``.
+        """
+        check_flag("normalize", normalize)
+        check_flag("transpose", transpose)
+        _arguments.check_channel_first("data", data, "C")
+        if transpose and self._has_query:
+            _arguments.check_same_points("data", data, "query", self._structure.query_ranks)
+        else:
+            _arguments.check_same_points("data", data, "pos", self._structure.ranks)
+        if not (normalize and transpose):
+            return self._run(data, normalize, transpose)
+
+        present = _geometry.presence(self._structure.weights).to(compute_dtype(data))
+        gain = _geometry.reciprocal_or_zero(self._run(present, False, False))
+        return self._run(torch.where(gain > 0, data, 0) * gain, False, True).to(data.dtype)
+
+    def _run(self, data: Tensor, normalize: bool, transpose: bool) -> Tensor:
+        learned = [t is not None and t.requires_grad for t in (self._pos, self._query)]
+        call = plan_call(
+            data,
+            self._structure,
+            self._pos,
+            self._query,
+            has_query=self._has_query,
+            scale=self._scale,
+            normalize=normalize,
+            transpose=transpose,
+            smooth=self._smooth,
+            keep_tables=torch.is_grad_enabled() and any(learned) and not self._smooth,
+        )
+        return _autograd.run(call)
+
+    def __repr__(self) -> str:
+        shape = tuple(self._structure.ranks.shape)
+        return f"Lattice(pos_shape={shape}, num_vertices={self.num_vertices})"
+
+
+class TransientLattice(Lattice):
+    """A lattice for use within one call, which need not copy its positions.
+
+    To reproduce other libraries, `offset=False` leaves the lattice on the pixel grid, and `scale`
+    replaces the factor applied after a blur of [1/4, 1/2, 1/4] along each axis.
+    """
+
+    def __init__(self, pos: Tensor, **options: Any) -> None:
+        self._build(pos, **options)
