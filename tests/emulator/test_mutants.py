@@ -1,0 +1,53 @@
+"""The ordinary tests, on the emulator, catch mistakes planted in a copy of the real kernels."""
+
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tools import emulate
+from tools.native_build import ROOT, SOURCES, Ninja
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux", reason="the emulator needs Linux and g++"),
+]
+
+
+def run_tests_on_mutant(folder, kernel, edited, old, new):
+    """Rebuilds `kernel` with the first `old` in `edited` replaced, and runs its feature's tests."""
+    sources = shutil.copytree(SOURCES, folder / "csrc")
+    text = (sources / edited).read_text()
+    assert old in text, f"{edited} has changed: plant another mistake"
+    (sources / edited).write_text(text.replace(old, new, 1))
+
+    ninja = Ninja(emulate.FOLDER)
+    objects = emulate.compile_sources(ninja)
+    name = f"mutants/{folder.name}"
+    objects[kernel] = emulate.compile_source(ninja, sources / kernel, f"{name}/kernel", sources)
+    library = emulate.link_library(ninja, f"{name}/emulated.so", objects.values())
+    ninja.run()
+
+    tests = f"tests/{kernel.split('/')[0]}"
+    command = emulate.pytest_command([tests, "-x", "-m", "sanitize", "-p", "no:cacheprovider"])
+    environment = emulate.environment(library)
+    return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+
+
+SPLAT = "lattice/cuda/splat.cu"
+BLUR = "lattice/cuda/blur.cu"
+MUTANTS = {
+    "splat_barrier": (SPLAT, SPLAT, "__syncthreads();", "", "race on shared memory"),
+    "blur_tail": (BLUR, BLUR, "< count) target", "<= count) target", "out-of-bounds write"),
+    "blur_neighbour": (BLUR, BLUR, "previous[row]", "next[row]", "assert .* < "),
+}
+
+
+@pytest.mark.parametrize("mutant", MUTANTS)
+def test_a_planted_mistake_fails_the_tests(mutant, tmp_path):
+    *mutation, message = MUTANTS[mutant]
+    result = run_tests_on_mutant(tmp_path / mutant, *mutation)
+    assert result.returncode == pytest.ExitCode.TESTS_FAILED, result.stdout
+    assert re.search(f"^E .*{message}", result.stdout, re.MULTILINE), result.stdout
