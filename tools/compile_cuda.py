@@ -38,6 +38,7 @@ FLAGS = [
     "-DUSE_CUDA",
     "--Werror=all-warnings",
     "-Xcompiler=-fvisibility=hidden,-Wall,-Wextra,-Werror,-Wno-psabi",
+    "-Xcompiler=-Wno-missing-field-initializers",  # Fields that are left out are zeroed.
     "-Xptxas=-v",
 ]
 PTXAS_ENTRY = re.compile(
