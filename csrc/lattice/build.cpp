@@ -59,7 +59,8 @@ Key random_step(uint64_t index) {
 // multiplied by an odd number to fill their high bits: neither makes two of them equal.
 Embedding plan_embedding(const Topology& topology, const Box& box, bool offset, int attempt) {
   const int dims = topology.dims;
-  Embedding embedding{.dims = dims};
+  Embedding embedding{};
+  embedding.dims = dims;
   std::copy_n(AxisScales<double>(dims).values, dims, embedding.scale);
   for (int axis = 0; offset && axis < dims; ++axis) {
     embedding.offset[axis] = std::fmod((axis + 1) * std::numbers::pi, 1.0);

@@ -37,11 +37,12 @@ struct Channels {
 struct Topology {
   int dims;
   int64_t items;
-  int64_t points[2];   // per item, on each side
-  int64_t vertices;    // over all items
-  int32_t* corners;    // for each side, (items, D+1, points): the table row of each corner
-  int32_t* neighbors;  // (D+1, 2, vertices + 1): the next and the previous vertex on each axis
-  int32_t* schedule;   // how this device splats; the format is its own
+  int64_t points[2];           // per item, on each side
+  int64_t vertices = 0;        // over all items
+  int32_t* corners = nullptr;  // for each side, (items, D+1, points): the table row of each corner
+  int32_t* neighbors =
+      nullptr;  // (D+1, 2, vertices + 1): the next and the previous vertex on each axis
+  int32_t* schedule = nullptr;  // how this device splats; the format is its own
 
   TORCHOPS_INLINE int64_t corner_count(int side) const { return items * (dims + 1) * points[side]; }
 
@@ -131,8 +132,8 @@ void visit_width(int channels, Body&& body) {
 template <class T>
 struct Side {
   int index;
-  const T* weights;      // (items, D+1, points)
-  const uint8_t* ranks;  // (items, D, points)
+  const T* weights;                // (items, D+1, points)
+  const uint8_t* ranks = nullptr;  // (items, D, points)
 };
 
 // What stands for each point in a table's row: its channels, zeros, and one last value.

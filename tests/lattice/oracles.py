@@ -9,11 +9,14 @@ from torchops.lattice._route import FilterCall, Structure
 def gaussian_filter(data, pos, normalize=False, query=None):
     """The exact sum over all pairs, in float64."""
     query = pos if query is None else query
-    differences = query.double().flatten(2)[..., None] - pos.double().flatten(2)[:, :, None]
-    kernel = torch.exp(-differences.square().sum(1) / 2)
-    if normalize:
-        kernel = kernel / kernel.sum(-1, keepdim=True)
-    return (data.double().flatten(2) @ kernel.mT).unflatten(2, query.shape[2:])
+    sources = pos.double().flatten(2).unsqueeze(2)
+    blocks = []
+    for targets in query.double().flatten(2).split(max(1, 2**19 // sources.shape[-1]), dim=2):
+        kernel = torch.exp(-(targets.unsqueeze(3) - sources).square().sum(1) / 2)
+        if normalize:
+            kernel = kernel / kernel.sum(-1, keepdim=True)
+        blocks.append(data.double().flatten(2) @ kernel.mT)
+    return torch.cat(blocks, dim=2).unflatten(2, query.shape[2:])
 
 
 def plain_structure(pos, mask=None, query=None, query_mask=None, offset=True):

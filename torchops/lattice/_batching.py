@@ -37,7 +37,7 @@ def _folded_route(route: Route, dims: Dims, size: int) -> Route:
 
 
 def _onto_items(values: Tensor, items: int) -> Tensor:
-    """(size, B, C, *S) -> (items, channels, *S); what shares one item's lattice becomes channels."""
+    """(size, B, C, *S) -> (items, channels, *S); a batch on one lattice becomes channels."""
     size, batch = values.shape[:2]
     return values.flatten(0, 1) if size * batch == items else values.flatten(1, 2)
 

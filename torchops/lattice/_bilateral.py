@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor, nn
 
-from torchops._checks import FLOAT_DTYPES, check_flag
+from torchops._checks import FLOAT_DTYPES, check_choice, check_flag
 from torchops.lattice import _arguments, _features
 from torchops.lattice._features import Scales
 from torchops.lattice._geometry import MAX_DIMS
-from torchops.lattice._lattice import TransientLattice
+from torchops.lattice._lattice import POS_GRAD_CHOICES, TransientLattice
 from torchops.lattice._route import compute_dtype
 
 _INTEGER_DTYPES = (torch.uint8, torch.int8, torch.int16, torch.uint16, torch.int32, torch.int64)
@@ -38,6 +38,7 @@ def bilateral_filter(
     sigma_color: Scales,
     spacing: Scales | None = None,
     mask: Tensor | None = None,
+    pos_grad: str = "exact",
 ) -> Tensor:
     """Averages each point with those that are near it and alike in ``guide``.
 
@@ -51,6 +52,8 @@ def bilateral_filter(
         sigma_color: Its width in the guide's own units.
         spacing: The voxel size per axis.
         mask: bool ``(B, *S)``. A False point is absent, and its output is 0.
+        pos_grad: The kind of gradient that the guide and the sigmas get, as in
+            :func:`permutohedral_filter`.
 
     Returns:
         ``(B, C, *S)`` in the dtype of ``input``; an integer one gives float32 in the same units.
@@ -65,6 +68,7 @@ def bilateral_filter(
         >>> torchops.bilateral_filter(edge, sigma_spatial=8, sigma_color=20).round()
         tensor([[[ 10.,  10.,  10., 200., 200., 200.]]])
     """
+    check_choice("pos_grad", pos_grad, POS_GRAD_CHOICES)
     guide_name = "input" if guide is None else "guide"
     _check_images(input, guide_name, input if guide is None else guide, mask)
     data = input if input.is_floating_point() else input.float()
@@ -73,7 +77,7 @@ def bilateral_filter(
         guide = torch.where(mask.unsqueeze(1), guide, 0)  # A masked NaN must not reach the sigmas.
     pos = _features.bilateral_positions(guide, sigma_spatial, sigma_color, spacing)
     try:
-        lattice = TransientLattice(pos, mask=mask)
+        lattice = TransientLattice(pos, mask=mask, pos_grad=pos_grad)
     except ValueError:
         cause = _features.explain(
             guide_name, guide, sigma_spatial=sigma_spatial, sigma_color=sigma_color, spacing=spacing
@@ -97,11 +101,18 @@ class BilateralFilter(nn.Module):
     """
 
     def __init__(
-        self, sigma_spatial: Scales, sigma_color: Scales, *, learnable: bool = False
+        self,
+        sigma_spatial: Scales,
+        sigma_color: Scales,
+        *,
+        learnable: bool = False,
+        pos_grad: str = "exact",
     ) -> None:
         super().__init__()
         check_flag("learnable", learnable)
+        check_choice("pos_grad", pos_grad, POS_GRAD_CHOICES)
         self.learnable = bool(learnable)
+        self.pos_grad = pos_grad
         for name, sigma in (("sigma_spatial", sigma_spatial), ("sigma_color", sigma_color)):
             values = _features.checked_scales(name, sigma)
             if isinstance(values, Tensor) and not (values > 0).all():
@@ -143,6 +154,7 @@ class BilateralFilter(nn.Module):
             sigma_color=self.sigma_color,
             spacing=spacing,
             mask=mask,
+            pos_grad=self.pos_grad,
         )
 
     def extra_repr(self) -> str:
@@ -150,4 +162,7 @@ class BilateralFilter(nn.Module):
             sigma.tolist() if isinstance(sigma, Tensor) else sigma
             for sigma in (self.sigma_spatial, self.sigma_color)
         )
-        return f"sigma_spatial={spatial}, sigma_color={color}, learnable={self.learnable}"
+        return (
+            f"sigma_spatial={spatial}, sigma_color={color}, learnable={self.learnable}, "
+            f"pos_grad={self.pos_grad!r}"
+        )

@@ -51,7 +51,7 @@ def permutohedral_filter(
             true Gaussian's formula, to first order.
 
     Returns:
-        ``(B, C, *S)``, or ``(B, C, *Q)`` with ``query``, in the dtype and memory format of ``data``.
+        ``(B, C, *S)``, or ``(B, C, *Q)`` with ``query``, in the dtype and layout of ``data``.
 
     Raises:
         TypeError: An argument has the wrong type or dtype.

@@ -1,0 +1,190 @@
+"""The normalised filter on a CPU, beside pydensecrf: time, memory and accuracy."""
+
+import argparse
+import ctypes
+import multiprocessing
+import statistics
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from lattice_cases import Case, cases, coordinates, load_photo
+from pydensecrf import densecrf
+from timing import describe, print_table, time_cpu
+from torch import Tensor
+
+import torchops
+from torchops.lattice._lattice import TransientLattice
+
+
+class Peer:
+    """pydensecrf exposes its filter only inside a mean-field step, as Q <- softmax(K Q)."""
+
+    def __init__(self, case: Case) -> None:
+        self.features = case.pos[0].flatten(1).numpy()
+        self.energy = -case.data()[0].flatten(1).log().numpy()
+        self.reset()
+
+    def reset(self) -> None:
+        self.crf = densecrf.DenseCRF(*self.energy.shape[::-1])
+        self.crf.setUnaryEnergy(self.energy)
+        self.state = self.crf.startInference()
+        self.crf.stepInference(*self.state)  # allocates the step's own temporaries
+
+    def step(self) -> None:
+        self.crf.stepInference(*self.state)
+
+    def build_and_step(self) -> None:
+        self.crf.addPairwiseEnergy(self.features, 1, normalization=densecrf.NORMALIZE_AFTER)
+        self.step()
+
+
+def check_against_peer(case: Case) -> None:
+    peer, data = Peer(case), case.data()
+    peer.build_and_step()
+    filtered = TransientLattice(case.pos, offset=False).filter(data, True)
+    ours = (data.log() + filtered).softmax(1)[0].flatten(1).numpy()
+    assert np.abs(np.array(peer.state[0]) - ours).mean() < 1e-5
+
+
+def time_case(case: Case, repeats: int) -> dict[str, float]:
+    check_against_peer(case)
+    peer, data = Peer(case), case.data()
+    steps = {"reset": peer.reset, "step": peer.step, "both": peer.build_and_step}
+    times = time_cpu(steps, repeats=7)
+    times["peer"] = times["both"] - times["step"]
+
+    inputs = data.clone().requires_grad_(), case.pos.clone().requires_grad_()
+    cotangent, copy, lattice = torch.randn_like(data), data.clone(), torchops.Lattice(case.pos)
+    ours: dict[str, Callable[[], Any]] = {
+        "ours": lambda: torchops.permutohedral_filter(data, case.pos, True),
+        "training": lambda: torch.autograd.grad(
+            torchops.permutohedral_filter(*inputs, True), inputs, cotangent
+        ),
+        "reused": lambda: lattice.filter(data, True),
+        "copy": lambda: copy.copy_(data),
+    }
+    for name, contender in ours.items():
+        times |= time_cpu({name: contender}, repeats)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    times |= time_cpu({"one thread": ours["ours"]}, repeats)
+    torch.set_num_threads(threads)
+    times["floor"] = least_bytes(case, lattice.num_vertices) / (2 * data.nbytes) * times["copy"]
+    times["vertices"] = lattice.num_vertices
+    return times
+
+
+def least_bytes(case: Case, vertices: int) -> int:
+    """What a filter on a built lattice must move, if its table never leaves the cache."""
+    points, corners = case.pos[0, 0].numel(), case.pos.shape[1] + 1
+    return 2 * points * (4 * case.channels + 8 * corners) + 8 * vertices * corners
+
+
+def resident_mib(field: str) -> float:
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith(field)) / 1024
+
+
+def peak_mib(photo: str, index: int, contender: str) -> float:
+    """How far one call raises the resident memory of a fresh process, its result included."""
+    case = list(cases(photo))[index]
+    data = case.data()
+    torchops.permutohedral_filter(data[..., :8], case.pos[..., :8])  # loads the code
+    peer = Peer(case)
+    peer.state = peer.crf.startInference()
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
+    before = resident_mib("VmRSS")
+    if contender == "peer":
+        peer.build_and_step()
+    else:
+        torchops.permutohedral_filter(data, case.pos, True)
+    return resident_mib("VmHWM") - before
+
+
+def report_time(photo: str, repeats: int) -> None:
+    results = [(case, time_case(case, repeats)) for case in cases(photo)]
+    header = ["Case", "C", "Vertices", "pydensecrf", "torchops", "Speed-up", "One thread"]
+    header += ["With backward", "Over forward", "Built lattice", "Its floor"]
+    rows = [
+        [
+            *(case.name, case.channels, t["vertices"], t["peer"], t["ours"]),
+            *(t["peer"] / t["ours"], t["one thread"], t["training"], t["training"] / t["ours"]),
+            *(t["reused"], t["floor"]),
+        ]
+        for case, t in results
+    ]
+    print_table(f"Milliseconds on {describe('cpu')}, {photo}", header, rows)
+    for name in ("ours", "one thread"):
+        gains = [t["peer"] / t[name] for _, t in results]
+        label = "All threads" if name == "ours" else "One thread"
+        print(f"\n{label}: {statistics.geometric_mean(gains):.1f}x, at worst {min(gains):.1f}x")
+
+
+def report_memory(photo: str) -> None:
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+        rows = (
+            [case.name, case.channels]
+            + [pool.apply(peak_mib, (photo, index, name)) for name in ("peer", "ours")]
+            for index, case in enumerate(cases(photo))
+        )
+        print_table("Peak memory, MiB", ["Case", "C", "pydensecrf", "torchops"], rows)
+
+
+def errors(image: Tensor, pos: Tensor) -> list[float]:
+    """Relative L2 errors at 2,000 pixels, against the exact sum over all pixels."""
+    generator = torch.Generator().manual_seed(0)
+    chosen = torch.randperm(image[0, 0].numel(), generator=generator)[:2000]
+    noise = torch.randn(image.shape, generator=generator)
+    data = torch.cat([image, noise, torch.ones_like(image[:, :1])], dim=1)
+    points, values = pos[0].flatten(1).T.double(), data[0].flatten(1).T.double()
+    exact = torch.cat(
+        [
+            torch.cdist(some, points).square_().div_(-2).exp_() @ values
+            for some in points[chosen].split(8)
+        ]
+    )
+    lattice = torchops.Lattice(pos)
+    sums, means = (lattice.filter(data, n)[0].flatten(1).T[chosen] for n in (False, True))
+    exact_means = exact / exact[:, 6:]
+    pairs = [(means[:, :3], exact_means[:, :3]), (means[:, 3:6], exact_means[:, 3:6])]
+    pairs.append((sums[:, :3], exact[:, :3]))
+    return [float((ours - right).norm() / right.norm()) for ours, right in pairs]
+
+
+def report_accuracy(photo: str) -> None:
+    image, xy = load_photo(photo), coordinates(512, 512)
+    blurred = torch.nn.functional.avg_pool2d(image, 5, 1, 2, count_include_pad=False)
+    features = {
+        "D=2: xy/3": [xy / 3],
+        "D=3: xy/8, grey/13": [xy / 8, image.mean(1, keepdim=True) / 13],
+        "D=5: xy/80, rgb/13": [xy / 80, image / 13],
+        "D=5: xy/8, rgb/8": [xy / 8, image / 8],
+        "D=8: xy/16, rgb/16, 5 x 5 mean rgb/16": [xy / 16, image / 16, blurred / 16],
+    }
+    rows = ([name, *errors(image, torch.cat(parts, dim=1))] for name, parts in features.items())
+    header = ["Positions", "Normalised, RGB", "Normalised, white noise", "Unnormalised, RGB"]
+    print_table("Relative error against the exact Gaussian", header, rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=["time", "memory", "accuracy"])
+    parser.add_argument("--photo", default="astronaut", help="a file, or a scikit-image name")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--repeats", type=int, default=21)
+    options = parser.parse_args()
+    torch.set_num_threads(options.threads)
+    if options.only in (None, "time"):
+        report_time(options.photo, options.repeats)
+    if options.only in (None, "memory"):
+        report_memory(options.photo)
+    if options.only in (None, "accuracy"):
+        report_accuracy(options.photo)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,154 @@
+import math
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from torch.testing import assert_close
+
+import torchops
+from tests.lattice.oracles import gaussian_filter, pixel_grid, plain_filter, relative_error
+
+
+@pytest.mark.parametrize("guide_channels", [1, 3, 4])
+def test_it_follows_the_exact_bilateral_filter(device, guide_channels):
+    grid = pixel_grid(30, 40).to(device)
+    image = torch.sin(grid / 6) + (grid[:, 1:] > 20) * 3
+    guide = ((grid[:, 1:] > 20) + grid[:, :1] / 100).expand(-1, guide_channels, -1, -1)
+    actual = torchops.bilateral_filter(image, guide, sigma_spatial=3, sigma_color=0.1)
+    expected = gaussian_filter(image, torch.cat([grid / 3, guide / 0.1], dim=1), True)
+    assert relative_error(actual, expected) < 0.02
+
+
+@pytest.mark.parametrize("wrap", [list, tuple, np.array, torch.tensor])
+def test_values_per_axis_follow_the_tensors_axes(device, wrap):
+    volume = torch.rand(2, 2, 4, 5, 6, dtype=torch.float64, device=device)
+    sigmas, spacing, colors = [1.0, 2.0, 4.0], [3.0, 0.5, 1.0], [0.25, 0.5]
+    actual = torchops.bilateral_filter(
+        volume, sigma_spatial=wrap(sigmas), sigma_color=wrap(colors), spacing=wrap(spacing)
+    )
+    grid = pixel_grid(4, 5, 6) * torch.tensor([3, 0.25, 0.25]).view(3, 1, 1, 1)
+    colored = volume.cpu() * torch.tensor([4, 2]).view(2, 1, 1, 1)
+    pos = torch.cat([grid.expand(2, -1, -1, -1, -1), colored], dim=1).to(device)
+    assert_close(actual, plain_filter(volume, pos, True))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "low", "high"),
+    [(torch.uint8, 0, 256), (torch.int16, -32768, 32768), (torch.uint16, 0, 65536)],
+)
+def test_integer_images_give_float32_in_their_own_units(device, dtype, low, high):
+    values = torch.randint(low, high, (1, 1, 5, 6, 7), device=device)
+    sigma = (high - low) / 4
+    actual = torchops.bilateral_filter(values.to(dtype), sigma_spatial=2, sigma_color=sigma)
+    pos = torch.cat([pixel_grid(5, 6, 7).to(device) / 2, values / sigma], dim=1)
+    assert_close(actual, plain_filter(values, pos, True).float(), rtol=1e-5, atol=sigma * 1e-5)
+
+
+def test_a_shared_integer_guide_and_channels_last(device):
+    image = torch.rand(3, 4, 8, 9, device=device).to(memory_format=torch.channels_last)
+    guide = torch.randint(256, (1, 3, 8, 9), device=device).byte()
+    output = torchops.bilateral_filter(image, guide, sigma_spatial=2, sigma_color=64)
+    assert output.is_contiguous(memory_format=torch.channels_last)
+    pos = torch.cat([pixel_grid(8, 9).to(device) / 2, guide / 64], dim=1)
+    assert_close(output, plain_filter(image, pos, True).float())
+
+
+def test_masked_padding_changes_nothing_and_keeps_nan_from_the_sigmas(device):
+    image = torch.rand(1, 2, 8, 9, device=device)
+    padded = torch.nn.functional.pad(image, (0, 3, 0, 2), value=math.nan)
+    module = torchops.BilateralFilter(2.0, 0.3, learnable=True).to(device)
+    actual, expected = module(padded, mask=padded[:, 0].isfinite()), module(image)
+    assert_close(actual, torch.nn.functional.pad(expected, (0, 3, 0, 2)))
+    parameters = list(module.parameters())
+    assert_close(*(torch.autograd.grad(y.square().sum(), parameters) for y in (actual, expected)))
+
+
+def test_sigmas_in_a_list_and_the_spacing_get_gradients(device):
+    image = torch.rand(1, 1, 4, 5, dtype=torch.float64, device=device)
+
+    def run(sigma, spacing):
+        return torchops.bilateral_filter(
+            image, sigma_spatial=[sigma, 2.0], sigma_color=0.4, spacing=spacing
+        )
+
+    inputs = [torch.tensor(v, dtype=torch.float64, requires_grad=True) for v in (1.3, [0.7, 1.1])]
+    assert torch.autograd.gradcheck(run, inputs)
+
+
+@pytest.mark.unemulated
+@pytest.mark.parametrize("pos_grad", ["exact", "smooth"])
+def test_learning_recovers_the_sigmas(device, pos_grad):
+    waves = torch.sin(pixel_grid(64, 64) / 4).prod(1, keepdim=True).float()
+    image = (waves / 2 + torch.randn_like(waves) / 10).to(device)
+    target = torchops.bilateral_filter(image, sigma_spatial=4.0, sigma_color=0.2)
+    module = torchops.BilateralFilter(2.0, 0.5, learnable=True, pos_grad=pos_grad).to(device)
+    optimizer = torch.optim.Adam(module.parameters(), lr=0.05)
+    for _ in range(80):
+        optimizer.zero_grad()
+        (module(image) - target).square().mean().backward()
+        optimizer.step()
+    assert module.sigma_spatial.item() == pytest.approx(4.0, rel=0.15)
+    assert module.sigma_color.item() == pytest.approx(0.2, rel=0.15)
+
+
+@pytest.mark.parametrize("learnable", [False, True])
+@pytest.mark.parametrize("sigma_spatial", [2, (2, 3), torch.tensor([2.0, 3.0])])
+def test_the_module_pickles_and_equals_the_function(learnable, sigma_spatial):
+    module = pickle.loads(
+        pickle.dumps(torchops.BilateralFilter(sigma_spatial, 0.5, learnable=learnable))
+    )
+    assert len(list(module.parameters())) == 2 * learnable
+    image = torch.rand(1, 2, 6, 7)
+    expected = torchops.bilateral_filter(image, sigma_spatial=sigma_spatial, sigma_color=0.5)
+    assert_close(module(image), expected)
+    assert f"learnable={learnable}" in repr(module)
+
+
+def test_learned_sigmas_travel_in_the_state_dict():
+    module = torchops.BilateralFilter(1, 1, learnable=True)
+    module.load_state_dict(torchops.BilateralFilter(4, 0.25, learnable=True).state_dict())
+    assert (module.sigma_spatial.item(), module.sigma_color.item()) == pytest.approx((4, 0.25))
+
+
+@pytest.mark.parametrize("name", ["sigma_spatial", "sigma_color", "spacing"])
+@pytest.mark.parametrize("wrap", [float, torch.tensor, lambda value: [1.0, value]])
+@pytest.mark.parametrize("value", [0.0, -1.0, math.nan])
+def test_a_sigma_must_be_positive(device, name, wrap, value):
+    arguments = {"sigma_spatial": 1, "sigma_color": 1, name: wrap(value)}
+    with pytest.raises(ValueError, match=f"{name} must be positive"):
+        torchops.bilateral_filter(torch.rand(1, 2, 4, 4, device=device), **arguments)
+    if name != "spacing":
+        with pytest.raises(ValueError, match=f"{name} must be positive"):
+            torchops.BilateralFilter(**arguments, learnable=True)
+
+
+def test_a_tiny_sigma_gives_the_input_or_names_the_limit(device):
+    image = torch.rand(1, 3, 12, 12, device=device)
+    assert_close(torchops.bilateral_filter(image, sigma_spatial=3, sigma_color=1e-10), image)
+    for sigma in (1e-10, 1e-60):
+        with pytest.raises(ValueError, match=r"sigma_color.*1e11"):
+            torchops.bilateral_filter(image * 255, sigma_spatial=3, sigma_color=sigma)
+
+
+MISTAKES = [
+    ({"input": torch.ones(8, 9)}, ValueError, r"input must have shape \(B, C, \*S\)"),
+    ({"input": torch.ones(1, 48, 64, 3)}, ValueError, "input must be channel-first"),
+    ({"input": torch.ones(1, 3, 8, 9).bool()}, TypeError, "input must have dtype"),
+    ({"input": torch.full((1, 3, 8, 9), math.inf)}, ValueError, "input must be finite"),
+    ({"guide": torch.full((1, 1, 8, 9), math.nan)}, ValueError, "guide must be finite"),
+    ({"guide": torch.ones(1, 3, 9, 8)}, ValueError, "input must have guide's spatial shape"),
+    ({"sigma_spatial": [1, 2, 3]}, ValueError, "sigma_spatial must have 1 value or 2.*got 3"),
+    ({"sigma_color": [1, 2]}, ValueError, "sigma_color must have 1 value or 3"),
+    ({"sigma_color": torch.ones(1, 3)}, ValueError, "sigma_color must have at most one axis"),
+    ({"sigma_color": "3"}, TypeError, "sigma_color must be a number"),
+    ({"sigma_color": None}, TypeError, "sigma_color must be a number"),
+    ({"mask": torch.ones(8, 9).bool()}, ValueError, "mask must have shape"),
+]
+
+
+@pytest.mark.parametrize(("changes", "error", "message"), MISTAKES)
+def test_mistakes_are_named(changes, error, message):
+    arguments = {"input": torch.ones(1, 3, 8, 9), "sigma_spatial": 1, "sigma_color": 1}
+    with pytest.raises(error, match=message):
+        torchops.bilateral_filter(**arguments | changes)
