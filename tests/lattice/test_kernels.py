@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import torchops
-from tests.lattice.oracles import plain_filter, plain_vertex_count, relative_error
+from tests.lattice.oracles import pixel_grid, plain_filter, plain_vertex_count, relative_error
 
 TOLERANCES = {torch.float64: 1e-11, torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
 
@@ -137,3 +137,20 @@ def test_composed_gradients_equal_fused_ones(device):
     composed = torch.autograd.grad(output, inputs, cotangent, create_graph=True)
     for one, other in zip(composed, torch.autograd.grad(output, inputs, cotangent), strict=True):
         assert relative_error(one, other) < 2e-5
+
+
+# Over 8 MiB of table, which the CPU blurs in waves; in any order, neighbours are far apart.
+@pytest.mark.unemulated
+@pytest.mark.parametrize("shuffled", [False, True])
+def test_a_table_too_large_for_the_cache(device, shuffled):
+    pos = pixel_grid(300, 200).flatten(2).float().to(device) + torch.rand(2, 60000, device=device)
+    pos = pos[..., torch.randperm(60000)] if shuffled else pos
+    data = torch.randn(2, 31, 60000, device=device)
+    actual = torchops.permutohedral_filter(data, pos, True)
+    assert relative_error(actual[:, ::10], plain_filter(data[:, ::10], pos, True)) < 2e-5
+
+
+@pytest.mark.sanitize
+def test_a_shared_lattice_with_channels_last(device):
+    data, pos = torch.randn(3, 300, 7, device=device).mT, torch.randn(1, 2, 300, device=device)
+    check_against_plain(data, pos, True)

@@ -55,7 +55,9 @@ class _Composed:
 
     def _finish(self, derivative: Tensor, dtype: torch.dtype) -> Any:
         derivative = derivative.to(dtype)
-        return FirstOrderOnly.apply(derivative, *self.call[:3]) if self.is_smooth else derivative
+        if not self.is_smooth:
+            return derivative
+        return FirstOrderOnly.apply(derivative, *self.call[:3])  # type: ignore[no-untyped-call]
 
     def data_gradient(self, cotangent: Tensor) -> Any:
         route = self.rule.route

@@ -158,11 +158,12 @@ class BilateralFilter(nn.Module):
         )
 
     def extra_repr(self) -> str:
-        spatial, color = (
-            sigma.tolist() if isinstance(sigma, Tensor) else sigma
-            for sigma in (self.sigma_spatial, self.sigma_color)
-        )
+        def short(sigma: Scales) -> str:
+            values = torch.as_tensor(sigma).reshape(-1).tolist()
+            text = ", ".join(f"{value:.4g}" for value in values)
+            return text if len(values) == 1 else f"({text})"
+
         return (
-            f"sigma_spatial={spatial}, sigma_color={color}, learnable={self.learnable}, "
-            f"pos_grad={self.pos_grad!r}"
+            f"sigma_spatial={short(self.sigma_spatial)}, sigma_color={short(self.sigma_color)}, "
+            f"learnable={self.learnable}, pos_grad={self.pos_grad!r}"
         )

@@ -20,7 +20,7 @@ def _checked_number(name: str, value: Any) -> float:
             f"{name} must be a number, a sequence of numbers or a tensor, "
             f"got {type(value).__name__}"
         )
-    if not value > 0:
+    if not float(value) > 0:
         raise ValueError(f"{name} must be positive, got {value}")
     return float(value)
 

@@ -39,11 +39,12 @@ def plan_call(
     keep_tables: bool = False,
 ) -> FilterCall:
     dtype = compute_dtype(data)
-    source = (pos, structure.ranks, structure.weights.to(dtype))
-    target = (None, source[1], source[2])
+    source: tuple[Tensor | None, Tensor, Tensor] = pos, structure.ranks, structure.weights.to(dtype)
+    target: tuple[Tensor | None, Tensor, Tensor] = None, source[1], source[2]
     if has_query:
-        queries: Any = (query, structure.query_ranks, structure.query_weights.to(dtype))
-        source, target = (queries, source) if transpose else (source, queries)  # type: ignore[assignment]
+        target = query, structure.query_ranks, structure.query_weights.to(dtype)
+        if transpose:
+            source, target = target, source
     return FilterCall(
         data,
         source[0],
@@ -90,6 +91,9 @@ class Lattice:
         torch.Size([4, 21, 32, 32])
     """
 
+    _pos: Tensor | None
+    _query: Tensor | None
+
     def __init__(
         self,
         pos: Tensor,
@@ -121,9 +125,10 @@ class Lattice:
     ) -> None:
         check_choice("pos_grad", pos_grad, POS_GRAD_CHOICES)
         items = _arguments.check_positions(pos, mask, query, query_mask)
-        self._pos, self._query = _expand(pos, items), _expand(query, items)
+        pos, query = _expand(pos, items), _expand(query, items)
+        self._pos, self._query = pos, query
         self._structure = build_structure(
-            self._pos, _expand(mask, items), self._query, _expand(query_mask, items), offset
+            pos, _expand(mask, items), query, _expand(query_mask, items), offset
         )
         self._has_query = query is not None
         self._smooth = pos_grad == "smooth"

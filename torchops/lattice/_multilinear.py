@@ -17,12 +17,12 @@ from torchops.lattice._route import FilterCall, Route
 
 def apply_kernel(data: Tensor, route: Route) -> Tensor:
     """The unnormalised filter, differentiable in the data and in both sides' weights."""
-    return _Kernel.apply(data, *route)  # type: ignore[no-any-return]
+    return _Kernel.apply(data, *route)  # type: ignore[no-any-return, no-untyped-call]
 
 
 def target_weight_gradient(cotangent: Tensor, data: Tensor, route: Route) -> Tensor:
     route = route.reweighted(route.source_weights, route.target_weights.detach())
-    return _WeightGradient.apply(cotangent, data, *route)  # type: ignore[no-any-return]
+    return _WeightGradient.apply(cotangent, data, *route)  # type: ignore[no-any-return, no-untyped-call]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...]) -> None:

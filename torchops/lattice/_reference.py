@@ -89,7 +89,7 @@ def _source_corners(route: Route) -> Tensor:
 def _as_rows(values: Tensor, items: int) -> Tensor:
     """(B, C, *S) -> (items, N, groups, C), where a shared lattice has B groups."""
     groups = len(values) if items == 1 else 1
-    return values.flatten(2).unflatten(0, (groups, items)).permute(1, 3, 0, 2)
+    return torch.unflatten(values.flatten(2), 0, (groups, items)).permute(1, 3, 0, 2)
 
 
 def _splat(data: Tensor, route: Route) -> Tensor:
@@ -113,7 +113,9 @@ def _slice(table: Tensor, route: Route) -> Tensor:
     rows = table.new_zeros(())
     for weight, vertex in zip(weights.unbind(1), corners.unbind(1), strict=True):
         rows = rows + table[vertex] * weight[..., None, None]
-    return rows.permute(2, 0, 3, 1).flatten(0, 1).unflatten(2, route.target_weights.shape[2:])
+    return torch.unflatten(
+        rows.permute(2, 0, 3, 1).flatten(0, 1), 2, route.target_weights.shape[2:]
+    )
 
 
 def filter(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:

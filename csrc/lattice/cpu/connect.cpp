@@ -8,7 +8,7 @@
 namespace torchops::lattice {
 namespace {
 
-constexpr int64_t kVerticesPerTask = 2048;
+constexpr int64_t kVerticesPerTask = 1024;
 
 struct VertexMaps {
   Buffer<Bucket> buckets;
@@ -53,31 +53,32 @@ VertexMaps map_vertices(const Sightings& sightings, const Owners& owners) {
 // Looks up the next vertex along one axis for [begin, end), which lie in one item, and tells each
 // one found who its previous vertex is.
 void find_along(const VertexMap* parts, int part_bits, const Key* keys, Key step, int32_t begin,
-                int32_t end, int32_t* __restrict next, int32_t* __restrict previous) {
-  constexpr int kAhead = 32;  // lookups between fetching a bucket and reading it
-  struct Lookup {
-    const VertexMap* map;
-    Bucket* home;
-  } pending[kAhead];
-  const auto start = [&](int32_t vertex) {
-    const uint64_t hash = hash_key(keys[vertex] + step);
-    const VertexMap* map = &parts[part_of(hash, part_bits)];
-    Bucket* home = map->home(place_in_part(hash, part_bits));
-    __builtin_prefetch(home);
-    pending[static_cast<uint32_t>(vertex) % kAhead] = {map, home};
+                int32_t end, int32_t* next, int32_t* previous) {
+  constexpr int kAhead = 24;  // lookups between fetching a bucket and reading it
+  const int count = end - begin;
+  uint64_t hashes[kVerticesPerTask];
+  Bucket* homes[kVerticesPerTask + kAhead];
+  for (int index = 0; index < count; ++index) {
+    hashes[index] = hash_key(keys[begin + index] + step);
+  }
+  const auto start = [&](int index) {
+    const uint64_t hash = hashes[std::min(index, count - 1)];
+    homes[index] = parts[part_of(hash, part_bits)].home(place_in_part(hash, part_bits));
+    __builtin_prefetch(homes[index]);
   };
-  for (int32_t vertex = begin; vertex < std::min(begin + kAhead, end); ++vertex) {
-    start(vertex);
+  for (int index = 0; index < kAhead; ++index) {
+    start(index);
   }
-  for (int32_t vertex = begin; vertex < end; ++vertex) {
-    const Lookup lookup = pending[static_cast<uint32_t>(vertex) % kAhead];
-    if (vertex + kAhead < end) start(vertex + kAhead);
-    next[vertex] = lookup.map->find(lookup.home, keys[vertex] + step);
+  for (int index = 0; index < count; ++index) {
+    start(index + kAhead);
+    const auto map = [&]() -> const VertexMap& { return parts[part_of(hashes[index], part_bits)]; };
+    next[begin + index] = VertexMap::find(homes[index], keys[begin + index] + step, map);
   }
-  int32_t unused;
+  // A vertex with no next one writes to its own `next` instead, which holds 0 already.
+  const int64_t to_previous = previous - next;
   for (int32_t vertex = begin; vertex < end; ++vertex) {
-    int32_t* const targets[] = {&unused, previous + next[vertex]};
-    *targets[next[vertex] != 0] = vertex;
+    const int64_t found = -int64_t{next[vertex] != 0};
+    next[vertex + ((to_previous + next[vertex] - vertex) & found)] = vertex & found;
   }
 }
 

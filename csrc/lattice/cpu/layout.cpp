@@ -10,21 +10,10 @@ namespace {
 template <class T>
 using Quad = simd::Vec<T, 4>;
 
-// The hardware's prefetcher loses track of as many streams as there are channels.
-template <int ForWriting, class Stored>
-TORCHOPS_INLINE void prefetch_next_chunk(const Stored* line) {
-  for (int point = kChunk; point < 2 * kChunk; point += 64 / sizeof(Stored)) {
-    __builtin_prefetch(line + point, ForWriting);
-  }
-}
-
 // Reads `Lines` channels of `count` points into four columns, as load_columns describes.
 template <int Lines, class T, class Stored>
 void gather_lines(const Stored* source, int64_t stride, int count, T last, int width,
                   T* __restrict rows) {
-  for (int line = 0; line < Lines; ++line) {
-    prefetch_next_chunk<0>(source + line * stride);
-  }
   for (int point = 0; point < count; point += 4) {
     Quad<T> block[4] = {{}, {}, {}, simd::broadcast<Quad<T>>(last)};
     for (int line = 0; line < Lines; ++line) {
@@ -39,9 +28,6 @@ void gather_lines(const Stored* source, int64_t stride, int count, T last, int w
 
 template <int Lines, class T, class Stored>
 void scatter_lines(const T* rows, int width, int count, Stored* __restrict target, int64_t stride) {
-  for (int line = 0; line < Lines; ++line) {
-    prefetch_next_chunk<1>(target + line * stride);
-  }
   for (int point = 0; point < count; point += 4) {
     Quad<T> block[4];
     for (int row = 0; row < 4; ++row) {

@@ -15,6 +15,13 @@ struct Range {
   }
 };
 
+// For sightings that are far away or in another core's cache, and will be read in no order.
+void prefetch(const Sighting* all, Range range) {
+  for (int32_t index = range.begin; index < range.end; index += 64 / sizeof(Sighting)) {
+    __builtin_prefetch(all + index, 1);
+  }
+}
+
 struct MergeSlot {
   Key key;
   int32_t owner;   // the vertex's first sighting
@@ -55,6 +62,7 @@ void number_tile(const Topology& topology, const Schedule& schedule, int64_t til
   Key unused_key;
   int32_t unused_owner;
   rows[0] = 0;
+  prefetch(all, range);
   for (int32_t nth = range.begin; nth < range.end; ++nth) {
     const int32_t index = all[nth].nth_made;
     const int32_t link = all[index].link;
@@ -152,11 +160,7 @@ Owners link_sightings(const Topology& topology, Sightings& sightings) {
       int32_t* const first = &owners.sightings[owners.begin[part]];
       int32_t* last = first;
       for (size_t tile = 0; tile < ranges.size(); ++tile) {
-        // The next tile's sightings are far away, and may be in another core's cache.
-        const Range next = ranges[std::min(tile + 1, ranges.size() - 1)];
-        for (int32_t index = next.begin; index < next.end; index += 64 / sizeof(Sighting)) {
-          __builtin_prefetch(&sightings.all[index], 1);
-        }
+        if (tile + 1 < ranges.size()) prefetch(sightings.all.data(), ranges[tile + 1]);
         last = link_range(sightings.all.data(), ranges[tile], slots.data(), slot_bits,
                           sightings.part_bits, last);
       }

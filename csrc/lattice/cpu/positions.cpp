@@ -15,10 +15,6 @@ using Words = simd::Native<Key>;
 constexpr int kLanes = simd::kLanes<Reals>;
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
-const bool* chunk_mask(const PointSet& set, int64_t points, const Chunk& chunk) {
-  return set.mask ? set.mask + chunk.item * points + chunk.begin : nullptr;
-}
-
 // Copies one axis of a chunk. Masked points, and the lanes past its end, get `filler`.
 template <class T>
 TORCHOPS_INLINE void load_axis(const Channels& positions, const bool* mask, const Chunk& chunk,
@@ -26,6 +22,7 @@ TORCHOPS_INLINE void load_axis(const Channels& positions, const bool* mask, cons
   const T* source = positions.at<T>(chunk.item, axis, chunk.begin);
   if (chunk.count == kChunk && positions.point_stride == 1) {
     std::copy_n(source, kChunk, values);
+    prefetch_next_chunk(source);
   } else {
     for (int point = 0; point < kChunk; ++point) {
       values[point] = point < chunk.count ? source[point * positions.point_stride] : filler;
@@ -105,6 +102,7 @@ void store_lines(const double (*lines)[kChunk], int rows, int64_t points, const 
     T* __restrict target = array + (chunk.item * rows + row) * points + chunk.begin;
     if (count == kChunk) {
       std::copy_n(lines[row], kChunk, target);
+      prefetch_next_chunk(target);
     } else {
       std::copy_n(lines[row], count, target);
     }

@@ -9,6 +9,10 @@ struct alignas(64) ChunkKeys {
   Key values[kMaxCorners][kChunk];
 };
 
+inline const bool* chunk_mask(const PointSet& set, int64_t points, const Chunk& chunk) {
+  return set.mask ? set.mask + chunk.item * points + chunk.begin : nullptr;
+}
+
 // Writes the chunk's weights and ranks into `set`, and its cells unless `cells` is null. The keys
 // leave out the item, and those of a masked point mean nothing.
 void locate_chunk(const Topology& topology, int side, const PointSet& set,

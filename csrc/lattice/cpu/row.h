@@ -75,15 +75,6 @@ struct alignas(64) Stencil {
 
   bool is_masked(int point) const { return rows[0][point] == 0; }
 
-  template <int Width>
-  TORCHOPS_INLINE Row<T, Width> interpolate(const T* table, int point) const {
-    auto sum = Row<T, Width>::load(table, rows[0][point]) * weights[0][point];
-    for (int corner = 1; corner < corners; ++corner) {
-      sum = sum + Row<T, Width>::load(table, rows[corner][point]) * weights[corner][point];
-    }
-    return sum;
-  }
-
  private:
   template <class Value>
   TORCHOPS_INLINE void copy_line(const Value* source, Value* target) const {

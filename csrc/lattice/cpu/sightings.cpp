@@ -1,5 +1,5 @@
 // Neighbouring points share most corners, so a direct-mapped cache of recent keys drops most
-// duplicates. It needs no probing and no branch; the ones that it misses are merged later.
+// duplicates. It needs no probing; the ones that it misses are merged later.
 #include "lattice/cpu/sightings.h"
 
 #include <atomic>
@@ -18,35 +18,40 @@ constexpr int kMaxPartBits = 10;
 class KeyCache {
  public:
   explicit KeyCache(int64_t corners)
-      : bits_(std::clamp(ceil_log2(corners), 1, kMaxCacheBits)),
-        slots_(int64_t{1} << bits_),
+      : shift_(64 - std::clamp(ceil_log2(corners), 1, kMaxCacheBits)),
+        slots_(int64_t{1} << (64 - shift_)),
         missed_(corners + 2) {
-    std::fill_n(slots_.data(), int64_t{1} << bits_, Slot{kNoKey, 0});
+    std::fill_n(slots_.data(), int64_t{1} << (64 - shift_), Slot{kNoKey, 0});
   }
 
-  template <bool Masked>
-  void look_up(const Key* keys, const bool* mask, int count, int32_t* __restrict numbers) {
+  // Numbers a chunk of keys; `present` has a bit for each one that counts. Hits are found first,
+  // without writing to the cache, so that no lookup waits for the one before it.
+  __attribute__((noinline)) void look_up(const Key* keys, uint64_t present,
+                                         int32_t* __restrict numbers) {
     Slot* __restrict slots = slots_.data();
     Key* __restrict missed = missed_.data();
-    const int shift = 64 - bits_;
+    const int shift = shift_;
+    uint64_t misses = 0;
+#pragma GCC unroll 16
+    for (int point = kChunk - 1; point >= 0; --point) {
+      const Slot& slot = slots[keys[point] >> shift];
+      numbers[point] = slot.number;
+      misses = 2 * misses + (slot.key != keys[point]);
+    }
     int64_t next = next_;
-#pragma GCC unroll 4
-    for (int point = 0; point < count; ++point) {
-      if (Masked && !mask[point]) {
-        numbers[point] = 0;
-        continue;
-      }
+    for (misses &= present; misses != 0; misses &= misses - 1) {
+      const int point = __builtin_ctzll(misses);
       const Key key = keys[point];
       Slot& slot = slots[key >> shift];
       const bool is_new = slot.key != key;
-      const int32_t number = choose(is_new, next, slot.number);
-      slot.key = key;
-      slot.number = number;
-      numbers[point] = number;
-      missed[next] = key;
+      numbers[point] = slot.number = choose(is_new, next, slot.number);
+      missed[next] = slot.key = key;
       next += is_new;
     }
     next_ = next;
+    for (uint64_t absent = ~present; absent != 0; absent &= absent - 1) {
+      numbers[__builtin_ctzll(absent)] = 0;
+    }
   }
 
   const Key* missed() const { return missed_.data() + 1; }
@@ -58,11 +63,21 @@ class KeyCache {
     int32_t number;
   };
 
-  int bits_;
+  int shift_;
   Buffer<Slot> slots_;
   Buffer<Key> missed_;
   int32_t next_ = 1;
 };
+
+uint64_t present_points(const bool* mask, int count) {
+  static_assert(kChunk == 64);
+  if (!mask) return ~uint64_t{0} >> (kChunk - count);
+  uint64_t present = 0;
+  for (int point = 0; point < count; ++point) {
+    present |= uint64_t{mask[point]} << point;
+  }
+  return present;
+}
 
 // A stable counting sort of the cache's misses into all[first ...].
 void group_by_part(const KeyCache& cache, int part_bits, int32_t first, Sighting* all,
@@ -71,6 +86,7 @@ void group_by_part(const KeyCache& cache, int part_bits, int32_t first, Sighting
   const int32_t count = cache.misses();
   const int64_t parts = int64_t{1} << part_bits;
   for (int32_t index = 0; index < count; ++index) {
+    __builtin_prefetch(all + first + index, 1);  // The scatter below comes in no order.
     ++starts[part_of(hash_key(keys[index]), part_bits)];
   }
   std::exclusive_scan(starts, starts + parts + 1, starts, first);
@@ -101,18 +117,17 @@ Sightings sight_vertices(const Topology& topology, const PointSet (&sets)[2],
     const PointSet& set = sets[tile.side];
     const int64_t points = topology.points[tile.side];
     KeyCache cache((tile.end - tile.begin) * corners);
+    ChunkKeys keys{};
     tile.for_each_chunk([&](const Chunk& chunk) {
-      ChunkKeys keys;
       locate_chunk(topology, tile.side, set, embedding, chunk, keys, cells);
-      const bool* mask = set.mask ? set.mask + tile.item * points + chunk.begin : nullptr;
+      const uint64_t present = present_points(chunk_mask(set, points, chunk), chunk.count);
       for (int corner = 0; corner < corners; ++corner) {
-        int32_t* numbers =
+        int32_t* line =
             topology.corners_of(tile.side) + (tile.item * corners + corner) * points + chunk.begin;
-        if (mask) {
-          cache.look_up<true>(keys.values[corner], mask, chunk.count, numbers);
-        } else {
-          cache.look_up<false>(keys.values[corner], mask, chunk.count, numbers);
-        }
+        prefetch_next_chunk(line);
+        int32_t padded[kChunk];
+        cache.look_up(keys.values[corner], present, chunk.count == kChunk ? line : padded);
+        if (chunk.count < kChunk) std::copy_n(padded, chunk.count, line);
       }
     });
     group_by_part(cache, sightings.part_bits, claimed.fetch_add(cache.misses()),

@@ -1,21 +1,33 @@
 // Slice: each point interpolates the rows at its corners.
 #include "common/runtime.h"
 #include "lattice/cpu/layout.h"
+#include "lattice/cpu/lookahead.h"
 #include "lattice/cpu/row.h"
 
 namespace torchops::lattice {
 namespace {
 
+// Several points at a time, as far as registers allow: their sums do not wait for each other.
 template <class T, int Width>
-void slice_chunk(const Stencil<T>& stencil, const T* table, bool normalize, T* __restrict rows,
-                 T* __restrict gains) {
-  for (int point = 0; point < stencil.count; ++point) {
-    Row<T, Width> values = stencil.template interpolate<Width>(table, point);
-    if (normalize) {
-      gains[point] = reciprocal_or_zero(values.last());
-      values = values * gains[point];
+void slice_chunk(const Stencil<T>& stencil, const Lookahead& lookahead, const T* table,
+                 bool normalize, T* __restrict rows, T* __restrict gains) {
+  using Values = Row<T, Width>;
+  constexpr int kTogether = Values::kParts <= 3 ? 4 : 1;
+  for (int first = 0; first < stencil.count; first += kTogether) {
+    Values sums[kTogether] = {};
+    for (int corner = 0; corner < stencil.corners; ++corner) {
+#pragma GCC unroll 4
+      for (int lane = 0; lane < kTogether; ++lane) {
+        const Values values = Values::load(table, stencil.rows[corner][first + lane]);
+        sums[lane] = sums[lane] + values * stencil.weights[corner][first + lane];
+      }
     }
-    values.store(rows, point);
+#pragma GCC unroll 4
+    for (int lane = 0; lane < kTogether; ++lane) {
+      lookahead.fetch(first + lane);
+      gains[first + lane] = normalize ? reciprocal_or_zero(sums[lane].last()) : 1;
+      (sums[lane] * gains[first + lane]).store(rows, first + lane);
+    }
   }
 }
 
@@ -30,16 +42,24 @@ void slice(const Topology& topology, const Side<T>& side, const Table<T>& table,
     const int64_t group = task / tiling.size();
     const Tile tile = tiling[task % tiling.size()];
     if (tile.side != side.index) return;
+    const int64_t batch = group * topology.items + tile.item;
+    Lookahead lookahead;
+    lookahead.add(topology, side, tile.item);
+    lookahead.add(output, batch);
     tile.for_each_chunk([&](const Chunk& chunk) {
       alignas(64) T rows[kChunk * kMaxWidth<T>];
-      T unused_gains[kChunk];
-      T* gains = gain && group == 0 ? gain + tile.item * topology.points[side.index] + chunk.begin
-                                    : unused_gains;
+      alignas(64) T gains[kChunk];
       const Stencil<T> stencil(topology, side, chunk);
+      lookahead.follow(chunk);
       visit_width<T>(table.width, [&]<int Width>() {
-        slice_chunk<T, Width>(stencil, table.values + group * group_size, normalize, rows, gains);
+        slice_chunk<T, Width>(stencil, lookahead, table.values + group * group_size, normalize,
+                              rows, gains);
       });
-      store_rows(rows, table.width, chunk, group * topology.items + tile.item, output);
+      store_rows(rows, table.width, chunk, batch, output);
+      if (gain && group == 0) {
+        std::copy_n(gains, chunk.count,
+                    gain + tile.item * topology.points[side.index] + chunk.begin);
+      }
     });
   });
 }

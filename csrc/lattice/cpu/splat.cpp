@@ -2,15 +2,18 @@
 // then added to their vertices.
 #include "common/runtime.h"
 #include "lattice/cpu/layout.h"
+#include "lattice/cpu/lookahead.h"
 #include "lattice/cpu/row.h"
 
 namespace torchops::lattice {
 namespace {
 
 template <class T, int Width>
-void splat_chunk(const Stencil<T>& stencil, const T* rows, T* __restrict table) {
+void splat_chunk(const Stencil<T>& stencil, const Lookahead& lookahead, const T* rows,
+                 T* __restrict table) {
   using Values = Row<T, Width>;
   for (int point = 0; point < stencil.count; ++point) {
+    lookahead.fetch(point);
     if (stencil.is_masked(point)) continue;
     const Values values = Values::load(rows, point);
     for (int corner = 0; corner < stencil.corners; ++corner) {
@@ -73,13 +76,18 @@ void splat(const Topology& topology, const Side<T>& side, const PointRows<T>& ro
               values + (spill_base + schedule.first_spill[index + 1]) * width, 0);
     const Tile tile = tiling[index];
     if (tile.side != side.index) return;
+    Lookahead lookahead;
+    lookahead.add(topology, side, tile.item);
+    lookahead.add(rows.data, group * topology.items + tile.item);
     tile.for_each_chunk([&](const Chunk& chunk) {
+      lookahead.follow(chunk);
       alignas(64) T chunk_rows[kChunk * kMaxWidth<T>];
       load_rows(rows, group * topology.items + tile.item, points, chunk, width, chunk_rows);
       Stencil<T> stencil(topology, side, chunk);
       if (gain) apply_gain(gain + tile.item * points + chunk.begin, stencil);
-      visit_width<T>(width,
-                     [&]<int Width>() { splat_chunk<T, Width>(stencil, chunk_rows, values); });
+      visit_width<T>(width, [&]<int Width>() {
+        splat_chunk<T, Width>(stencil, lookahead, chunk_rows, values);
+      });
     });
   });
 

@@ -21,6 +21,13 @@ struct Chunk {
   int count;
 };
 
+template <class Value>
+TORCHOPS_INLINE void prefetch_next_chunk(const Value* line) {
+  for (int point = kChunk; point < 2 * kChunk; point += 64 / sizeof(Value)) {
+    __builtin_prefetch(line + point, 0, 2);
+  }
+}
+
 struct Tile {
   int side;
   int64_t item;
@@ -61,7 +68,7 @@ class Tiling {
   // the sum of one row.
   static constexpr int64_t kWanted = 32;
   static constexpr int64_t kShortest = 1024;
-  static constexpr int64_t kLongest = 16384;
+  static constexpr int64_t kLongest = 32768;
 
   int64_t items_;
   int64_t points_[2];

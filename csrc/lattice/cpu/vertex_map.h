@@ -60,11 +60,12 @@ class VertexMap {
     bucket->vertices[bucket->count++] = vertex;
   }
 
-  // Starts at the key's home bucket, and returns 0 if it is missing.
-  TORCHOPS_INLINE int32_t find(Bucket* bucket, Key key) const {
+  // Starts at the key's home bucket, and returns 0 if it is missing. Few lookups need the map.
+  template <class GetMap>
+  TORCHOPS_INLINE static int32_t find(Bucket* bucket, Key key, GetMap map) {
     unsigned matches = bucket->matches(key);
     while (__builtin_expect(bucket->count > Bucket::kSlots, 0) && matches == 0) {
-      bucket = after(bucket);
+      bucket = map().after(bucket);
       matches = bucket->matches(key);
     }
     const int slot = __builtin_ctz(matches | 1 << (Bucket::kSlots - 1));

@@ -2,6 +2,7 @@
 // normalised form.
 #include "common/runtime.h"
 #include "lattice/cpu/layout.h"
+#include "lattice/cpu/lookahead.h"
 #include "lattice/cpu/row.h"
 
 namespace torchops::lattice {
@@ -41,10 +42,13 @@ TORCHOPS_INLINE Quad<T> partial_dot(const Row<T, Width>& a, const Row<T, Width>&
 
 // Four points at a time, so that one transpose finishes four dot products.
 template <class T, int Width>
-void dot_corners(const Stencil<T>& stencil, const T* rows, const T* table,
-                 Lines<T>& __restrict dots, Lines<T>& __restrict normalizers) {
+void dot_corners(const Stencil<T>& stencil, const Lookahead& lookahead, const T* rows,
+                 const T* table, Lines<T>& __restrict dots, Lines<T>& __restrict normalizers) {
   using Values = Row<T, Width>;
   for (int first = 0; first < stencil.count; first += 4) {
+    for (int lane = 0; lane < 4; ++lane) {
+      lookahead.fetch(first + lane);
+    }
     for (int corner = 0; corner < stencil.corners; ++corner) {
       Quad<T> partial[4];
 #pragma GCC unroll 4
@@ -148,12 +152,20 @@ void weight_gradient(const Topology& topology, const Side<T>& side, const PointR
     Lines<T> other{};
     for (int64_t group = 0; group < table.groups; ++group) {
       const int64_t batch = group * topology.items + tile.item;
+      Lookahead lookahead;
+      lookahead.add(topology, side, tile.item);
+      if (gradient.values)
+        lookahead.add(gradient.values + tile.item * lines * points, lines, points);
+      if (gradient.for_positions)
+        lookahead.add(side.ranks + tile.item * dims * points, dims, points);
+      lookahead.add(rows.data, batch);
       tile.for_each_chunk([&](const Chunk& chunk) {
+        lookahead.follow(chunk);
         const Stencil<T> stencil(topology, side, chunk);
         load_rows(rows, batch, points, chunk, table.width, chunk_rows);
         visit_width<T>(table.width, [&]<int Width>() {
-          dot_corners<T, Width>(stencil, chunk_rows, table.values + group * group_size, dots,
-                                other);
+          dot_corners<T, Width>(stencil, lookahead, chunk_rows, table.values + group * group_size,
+                                dots, other);
         });
         if (gradient.normalizer_cotangent) {
           through_normalizer(stencil, other, dots,

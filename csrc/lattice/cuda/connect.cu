@@ -46,7 +46,7 @@ struct Points {
 };
 
 template <int Dims>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 4)
     locate_and_insert(Points points, PointSet set, const __grid_constant__ Embedding embedding,
                       HashTable table, int64_t* cells) {
   // Threads past the end stay on for their warp's sake.
