@@ -11,7 +11,8 @@ class Case:
     function: Callable
     # Returns those inputs: small, float64, on the CPU.
     make_inputs: Callable
-    # The result's dtype for bfloat16 inputs under autocast; None keeps bfloat16.
+    # The result's dtype for bfloat16 inputs under autocast; None keeps bfloat16. A dict gives it
+    # by device.
     autocast_dtype: object = None
     # The inputs that vmap may batch; None is all of them.
     vmap_inputs: tuple | None = None

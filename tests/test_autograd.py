@@ -118,7 +118,8 @@ def test_autocast(case, inputs, device):
     with torch.autocast(device, dtype=torch.bfloat16):
         output, gradients = value_and_gradients(case.function, halves)
     expected_output, expected_gradients = value_and_gradients(case.function, exact)
-    assert output.dtype == (case.autocast_dtype or torch.bfloat16)
+    dtype = case.autocast_dtype
+    assert output.dtype == ((dtype[device] if isinstance(dtype, dict) else dtype) or torch.bfloat16)
     pairs = zip((output, *gradients), (expected_output, *expected_gradients), strict=True)
     for actual, expected in pairs:
         assert (actual - expected).norm() <= 0.03 * expected.norm()

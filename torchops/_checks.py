@@ -1,5 +1,6 @@
 """Argument checks whose errors name the argument, what was expected and what came."""
 
+import numbers
 from collections.abc import Sequence
 
 import torch
@@ -33,3 +34,21 @@ def check_flag(name: str, value: object) -> None:
     # NumPy's booleans count, and so do 0 and 1; a string or a misplaced tensor does not.
     if isinstance(value, Tensor) or value not in (False, True):
         raise TypeError(f"{name} must be True or False, got {type(value).__name__}")
+
+
+def check_integer(name: str, value: object) -> int:
+    if isinstance(value, bool) or not isinstance(value, (int, numbers.Integral)):
+        raise TypeError(f"{name} must be an integer, got {type(value).__name__}")
+    return int(value)
+
+
+def check_number(name: str, value: object) -> float:
+    # A tensor would lose its gradient here.
+    if not isinstance(value, (float, int, numbers.Real)):
+        raise TypeError(f"{name} must be a number, got {type(value).__name__}")
+    return float(value)
+
+
+def check_callable(name: str, value: object) -> None:
+    if not callable(value) or isinstance(value, type):
+        raise TypeError(f"{name} must be a Module instance or a function, got {value!r}")

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 from torch._C import _functorch
+from torch._functorch.utils import unwrap_dead_wrappers
 from torch.autograd import forward_ad
 
 from torchops import _native
@@ -78,9 +79,71 @@ def needs_function(*tensors: Tensor | None) -> bool:
     return is_transformed()
 
 
+def apply(function: Any, *inputs: Any) -> Any:
+    """`function.apply(*inputs)` with every input given, less the cost of binding them by name."""
+    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+        return function.apply(*inputs)
+    base: Any = super(torch.autograd.Function, function)
+    return base.apply(*unwrap_dead_wrappers(inputs))
+
+
+def run_below_autograd(operator: Any, *inputs: Any) -> Any:
+    """Calls an operator that nothing will differentiate, skipping its Python autograd kernel."""
+    if torch.compiler.is_compiling():
+        return operator(*inputs)
+    with torch._C._AutoDispatchBelowAutograd():
+        return operator(*inputs)
+
+
 def backward_is_differentiated() -> bool:
     """Inside `backward`: whether its own steps must be differentiable."""
     return torch.is_grad_enabled() or is_transformed()
+
+
+def autocasts(tensor: Tensor) -> bool:
+    """Whether autocast is on for the tensor's device."""
+    device = "cpu" if tensor.is_cpu else "cuda" if tensor.is_cuda else tensor.device.type
+    return device != "meta" and torch.is_autocast_enabled(device)
+
+
+def may_overwrite_in_backward(tensor: Tensor, *others: Tensor | None) -> bool:
+    """In forward: whether `tensor` is an intermediate result that autograd's version check guards.
+
+    Saved-tensor hooks, which checkpointing uses, turn that check off. `others` are read meanwhile.
+    """
+    if torch.compiler.is_compiling() or is_transformed() or type(tensor) is not Tensor:
+        return False
+    if tensor.is_leaf or (tensor._base is not None and tensor._base.is_leaf):
+        return False
+    if torch._C._autograd._top_saved_tensors_default_hooks(True) is not None:
+        return False
+    memory = tensor.untyped_storage().data_ptr()
+    if any(other is not None and other.untyped_storage().data_ptr() == memory for other in others):
+        return False
+    return not _may_overlap_itself(tensor)
+
+
+def _may_overlap_itself(tensor: Tensor) -> bool:
+    reach = 0
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride <= reach:
+            return True
+        reach += stride * max(size - 1, 0)
+    return False
+
+
+def is_concrete(tensor: Tensor) -> bool:
+    """Whether reading the tensor's value is possible, and leaves no constant in a traced graph."""
+    if torch.compiler.is_compiling() or is_transformed() or torch.jit.is_tracing():
+        return False
+    return type(tensor) is Tensor and not torch._C._len_torch_dispatch_stack()
+
+
+def is_plain_backward(upstream: Tensor) -> bool:
+    """Inside `backward`: whether it is the graph's last, and is neither traced nor batched."""
+    if torch.compiler.is_compiling() or _functorch.is_legacy_batchedtensor(upstream):
+        return False
+    return not torch._C._autograd._get_current_graph_task_keep_graph()
 
 
 def refuse_nested_forward_mode() -> None:

@@ -1,0 +1,142 @@
+// Fits tensors of any strides to the kernels' (outer, classes, inner) arrays. A dense tensor, with
+// its axes in any order, is used where it lies.
+#pragma once
+
+#include <algorithm>
+#include <numeric>
+#include <stdexcept>
+
+#include "bindings/tensors.h"
+#include "logits/kernels.h"
+
+namespace torchops::logits {
+
+// A shape, and the order in which its axes lie in memory, outermost first.
+class Arrangement {
+ public:
+  static Arrangement contiguous(const Shape& sizes) {
+    Shape order(sizes.size());
+    std::iota(order.begin(), order.end(), 0);
+    return {sizes, order};
+  }
+
+  // The arrangement of `torch.empty_like(tensor)`.
+  static Arrangement like(const Tensor& tensor) {
+    Arrangement result = contiguous(shape_of(tensor));
+    const auto strides = tensor.strides();
+    std::stable_sort(result.order_.begin(), result.order_.end(),
+                     [&](int64_t a, int64_t b) { return strides[a] > strides[b]; });
+    result.strides_ = result.dense_strides();
+    if (!result.describes(tensor)) return like(torch::stable::empty_like(tensor));
+    result.strides_.assign(strides.begin(), strides.end());  // Axes of size 1 may differ.
+    return result;
+  }
+
+  const Shape& sizes() const { return sizes_; }
+
+  Geometry around(int64_t axis) const {
+    if (sizes_[axis] > kMaxClasses) {
+      throw std::invalid_argument("expected at most " + std::to_string(kMaxClasses) +
+                                  " classes, got " + std::to_string(sizes_[axis]));
+    }
+    Geometry geometry{1, static_cast<int>(sizes_[axis]), 1};
+    int64_t* side = &geometry.outer;
+    for (const int64_t other : order_) {
+      if (other == axis) {
+        side = &geometry.inner;
+      } else {
+        *side *= sizes_[other];
+      }
+    }
+    return geometry.rows() > 0 ? geometry : Geometry{0, geometry.classes, 1};
+  }
+
+  Arrangement with_innermost(int64_t axis) const {
+    Shape order = order_;
+    std::erase(order, axis);
+    order.push_back(axis);
+    return {sizes_, order};
+  }
+
+  Arrangement without(int64_t axis) const {
+    Shape sizes = sizes_;
+    Shape order = order_;
+    sizes.erase(sizes.begin() + axis);
+    std::erase(order, axis);
+    for (int64_t& other : order) {
+      other -= other > axis;
+    }
+    return {sizes, order};
+  }
+
+  Tensor empty(ScalarType type) const { return allocate(sizes_, strides_, type); }
+
+  // The tensor itself if it is arranged this way, and otherwise a copy that is.
+  Tensor fit(const Tensor& tensor, int alignment = 1) const {
+    if (shape_of(tensor) != sizes_) throw std::invalid_argument("the shapes do not match");
+    const auto address = reinterpret_cast<uintptr_t>(tensor.const_data_ptr());
+    if (describes(tensor) && address % alignment == 0) return tensor;
+    Tensor copy = empty(tensor.scalar_type());
+    torch::stable::copy_(copy, tensor);
+    return copy;
+  }
+
+ private:
+  Arrangement(Shape sizes, Shape order)
+      : sizes_(std::move(sizes)), order_(std::move(order)), strides_(dense_strides()) {}
+
+  Shape dense_strides() const {
+    Shape result(sizes_.size());
+    int64_t stride = 1;
+    for (auto axis = order_.rbegin(); axis != order_.rend(); ++axis) {
+      result[*axis] = stride;
+      stride *= std::max<int64_t>(sizes_[*axis], 1);
+    }
+    return result;
+  }
+
+  bool describes(const Tensor& tensor) const {
+    if (tensor.numel() == 0) return true;
+    const auto actual = tensor.strides();
+    return std::ranges::all_of(
+        order_, [&](int64_t axis) { return sizes_[axis] == 1 || actual[axis] == strides_[axis]; });
+  }
+
+  Shape sizes_;
+  Shape order_;
+  Shape strides_;
+};
+
+// How an operator's kernels see its full-size tensors, and how it hands such tensors back.
+struct Layout {
+  Arrangement results;
+  Arrangement working;
+  Geometry geometry;
+
+  Layout(const Tensor& input, int64_t axis) : results(Arrangement::like(input)), working(results) {
+    if (axis < 0 || axis >= input.dim()) throw std::out_of_range("the class axis is out of range");
+    if (needs_contiguous_rows(results.around(axis))) working = results.with_innermost(axis);
+    geometry = working.around(axis);
+  }
+
+  Tensor fit(const Tensor& tensor) const { return working.fit(tensor, kAlignment); }
+};
+
+inline Source source(const Tensor& tensor) {
+  return {tensor.const_data_ptr(), float_dtype(tensor)};
+}
+
+inline Sink sink(const Tensor& tensor) {
+  return {tensor.mutable_data_ptr(), float_dtype(tensor)};
+}
+
+// Guards memory safety where an operator is called directly; the wrappers explain mistakes first.
+inline void require(bool condition, const char* message) {
+  if (!condition) throw std::invalid_argument(message);
+}
+
+inline void require_same_device(const Tensor& first, const Tensor& other) {
+  require(first.device() == other.device(), "all tensors must be on one device");
+}
+
+}  // namespace torchops::logits

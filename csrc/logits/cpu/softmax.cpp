@@ -1,0 +1,186 @@
+// Softmax and log-softmax. A row comes from memory once; later passes find it in a cache, and the
+// pass that computes most fetches the next row meanwhile.
+#include "logits/cpu/panel.h"
+
+namespace torchops::logits {
+namespace {
+
+// A row whose sums are known, to be written in pieces.
+template <class In, class Out, class T = Compute<In>>
+struct FinishedRow {
+  const In* input = nullptr;
+  const T* exponentials = nullptr;  // Null for the log-softmax.
+  Out* output = nullptr;
+  int classes = 0;
+  Native<T> max{};
+  Native<T> normaliser{};
+  int written = 0;
+
+  // Writes at least the first `count` classes, and stops at the end of a cache line.
+  TORCHOPS_INLINE void write_up_to(int count, bool streams) {
+    const int to_line_end =
+        -(reinterpret_cast<uintptr_t>(output) + count * sizeof(Out)) % kCacheLine / sizeof(Out);
+    const int size = std::min(count + to_line_end, classes) - written;
+    if (size <= 0) return;
+    const FinishedRow row = *this;
+    Out* const piece = output + written;
+    write_run(piece, size, streams, [&](auto place) TORCHOPS_LOOP_BODY {
+      place.write(piece, row.exponentials
+                             ? place.load(row.exponentials + row.written) * row.normaliser
+                             : (place.load(row.input + row.written) - row.max) - row.normaliser);
+    });
+    written += size;
+  }
+};
+
+// Each row is written piece by piece during the next one's exponentials, just ahead of their taking
+// its place in the buffer, so that reading, computing and writing all overlap.
+template <class In, class Out, class T = Compute<In>>
+void softmax_rows(const In* input, Out* output, int64_t rows, int classes, bool log, bool streams) {
+  using V = Native<T>;
+  const Buffer<T> buffer(log ? 0 : classes + kLanes<T>);
+  T* const exponentials = log ? nullptr : buffer.data();
+  const int ahead = std::max(classes, kLookAhead<In>);
+  FinishedRow<In, Out> previous;
+  for (int64_t row = 0; row < rows; ++row, input += classes, output += classes) {
+    const V max = simd::fold_max(
+        max_of_run<T>(0, classes, broadcast<V>(kLowest<T>),
+                      [&](auto place) TORCHOPS_LOOP_BODY { return place.load(input); }));
+    V sum{};
+    for (int first = 0; first < classes; first += kBlock) {
+      const int last = std::min(first + kBlock, classes);
+      previous.write_up_to(last, streams);
+      sum += sum_of_run<T>(first, last, [&](auto place) TORCHOPS_LOOP_BODY {
+        prefetch(input + place.index, ahead);
+        const V exponential = Math::exp(place.load(input) - max);
+        if (!log) simd::store(exponentials + place.index, exponential);
+        return exponential;
+      });
+    }
+    sum = simd::fold_sum(sum);
+    previous = {input, exponentials, output, classes, max, log ? Math::log(sum) : 1 / sum};
+  }
+  previous.write_up_to(classes, streams);
+}
+
+template <class V>
+void softmax_group(V* values, int classes, bool log) {
+  V max = broadcast<V>(kLowest<simd::Element<V>>);
+  for (int c = 0; c < classes; ++c) {
+    max = larger(values[c], max);
+  }
+  const V sum = sum_over_classes(classes, [&](int c) TORCHOPS_LOOP_BODY {
+    const V shifted = values[c] - max;
+    const V exponential = Math::exp(shifted);
+    values[c] = log ? shifted : exponential;
+    return exponential;
+  });
+  const V normaliser = log ? Math::log(sum) : 1 / sum;
+  for (int c = 0; c < classes; ++c) {
+    values[c] = log ? values[c] - normaliser : values[c] * normaliser;
+  }
+}
+
+template <class Stored>
+void softmax_backward_row(const Stored* output, const Stored* upstream, Stored* gradient,
+                          int classes, bool log, bool streams) {
+  using T = Compute<Stored>;
+  const auto sum = simd::fold_sum(sum_of_run<T>(0, classes, [&](auto place) TORCHOPS_LOOP_BODY {
+    return log ? place.load(upstream) : place.load(upstream) * place.load(output);
+  }));
+  const int ahead = std::max(classes, kLookAhead<Stored>);
+  write_run(gradient, classes, streams, [&](auto place) TORCHOPS_LOOP_BODY {
+    prefetch(output + place.index, ahead);
+    prefetch(upstream + place.index, ahead);
+    place.write(gradient,
+                softmax_gradient<Math>(place.load(output), place.load(upstream), sum, log));
+  });
+}
+
+// Leaves the gradient in `upstream`.
+template <class V>
+void softmax_backward_group(const V* output, V* upstream, int classes, bool log) {
+  const V sum = sum_over_classes(classes, [&](int c) TORCHOPS_LOOP_BODY {
+    return log ? upstream[c] : upstream[c] * output[c];
+  });
+  for (int c = 0; c < classes; ++c) {
+    upstream[c] = softmax_gradient<Math>(output[c], upstream[c], sum, log);
+  }
+}
+
+template <class T>
+void softmax_panels(const Tiling& tiling, bool log, Source input, Sink output) {
+  tiling.in_parallel([&](int64_t begin, int64_t end) {
+    Panel<T> panel(tiling);
+    for (int64_t span = begin; span < end; ++span) {
+      panel.load(input, span);
+      for (int row = 0, rows = tiling[span].count; row < rows; row += kLanes<T>) {
+        softmax_group(panel.group(row), tiling.geometry().classes, log);
+      }
+      panel.store(output, span);
+    }
+  });
+}
+
+template <class Stored>
+void softmax_backward_rows(const Tiling& tiling, bool log, const Stored* output,
+                           const Stored* upstream, Stored* gradient) {
+  const int classes = tiling.geometry().classes;
+  tiling.rows_in_parallel([&](int64_t start, int64_t rows) {
+    for (int64_t row = 0; row < rows; ++row, start += classes) {
+      softmax_backward_row(output + start, upstream + start, gradient + start, classes, log,
+                           tiling.streams());
+    }
+  });
+}
+
+template <class T>
+void softmax_backward_panels(const Tiling& tiling, bool log, Source output, Source upstream,
+                             Sink gradient) {
+  tiling.in_parallel([&](int64_t begin, int64_t end) {
+    Panel<T> outputs(tiling);
+    Panel<T> gradients(tiling);
+    for (int64_t span = begin; span < end; ++span) {
+      outputs.load(output, span);
+      gradients.load(upstream, span);
+      for (int row = 0, rows = tiling[span].count; row < rows; row += kLanes<T>) {
+        softmax_backward_group(outputs.group(row), gradients.group(row), tiling.geometry().classes,
+                               log);
+      }
+      gradients.store(gradient, span);
+    }
+  });
+}
+
+}  // namespace
+
+void softmax(const Geometry& geometry, bool log, Source input, Sink output) {
+  const Tiling tiling(geometry, input.dtype, /*least_vectors=*/2);
+  if (tiling.along_rows()) {
+    visit_dtype_pair(input.dtype, output.dtype, [&]<class In, class Out>() {
+      tiling.rows_in_parallel([&](int64_t start, int64_t rows) {
+        softmax_rows(input.as<In>() + start, output.as<Out>() + start, rows, geometry.classes, log,
+                     tiling.streams());
+      });
+    });
+  } else {
+    visit_compute(input.dtype, [&]<class T>() { softmax_panels<T>(tiling, log, input, output); });
+  }
+}
+
+void softmax_backward(const Geometry& geometry, bool log, Source output, Source upstream,
+                      Sink gradient) {
+  const Tiling tiling(geometry, output.dtype, /*least_vectors=*/1);
+  if (tiling.along_rows()) {
+    visit_dtype(output.dtype, [&]<class Stored>() {
+      softmax_backward_rows(tiling, log, output.as<Stored>(), upstream.as<Stored>(),
+                            gradient.as<Stored>());
+    });
+  } else {
+    visit_compute(output.dtype, [&]<class T>() {
+      softmax_backward_panels<T>(tiling, log, output, upstream, gradient);
+    });
+  }
+}
+
+}  // namespace torchops::logits

@@ -1,0 +1,135 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import torchops
+from tests.logits.layouts import each_layout
+
+
+def overwriting(logits, target, **options):
+    return torchops.cross_entropy(logits, target, inplace_backward=True, **options)
+
+
+@pytest.fixture
+def leaf(device):
+    return torch.randn(6, 5, device=device, requires_grad=True)
+
+
+@pytest.fixture
+def labels(device):
+    return torch.arange(6, device=device) % 5
+
+
+@each_layout
+@pytest.mark.parametrize("soft", [False, True])
+def test_the_same_gradient_replaces_the_logits(device, layout, soft):
+    leaf = torch.randn(layout.shape, device=device, requires_grad=True)
+    target = torch.rand_like(leaf, requires_grad=True) if soft else leaf.argmin(1)
+    logits = layout.place(leaf, device, torch.float32)
+    inputs = (logits, target)[: 1 + soft]
+    expected = torch.autograd.grad(torchops.cross_entropy(logits, target), inputs)
+    loss = overwriting(logits, target)
+    assert torch.equal(logits, leaf)
+    gradients = torch.autograd.grad(loss, inputs)
+    assert_close(gradients, expected, rtol=0, atol=0)
+    assert gradients[0].data_ptr() == logits.data_ptr()
+
+
+def test_autograd_raises_if_it_still_needs_the_logits(leaf, labels):
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        overwriting(leaf.exp(), labels).backward()
+    logits = leaf * 2
+    other = logits.square().sum()
+    overwriting(logits, labels).backward()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        other.backward()
+
+
+@pytest.mark.parametrize(
+    "make_logits",
+    [
+        lambda leaf: leaf,
+        lambda leaf: leaf.view(5, 6).T,
+        lambda leaf: (leaf * 2)[:1].expand(6, 5),
+        lambda leaf: (leaf * 2).flatten().unfold(0, 5, 2)[:6],
+    ],
+    ids=["leaf", "view_of_leaf", "expanded", "overlapping"],
+)
+def test_ignored_for_memory_that_is_not_its_own(leaf, labels, make_logits):
+    logits = make_logits(leaf)
+    before = logits.clone()
+    expected = torch.autograd.grad(F.cross_entropy(make_logits(leaf), labels), leaf)
+    assert_close(torch.autograd.grad(overwriting(logits, labels), leaf), expected)
+    assert torch.equal(logits, before)
+
+
+def test_ignored_where_the_target_shares_the_memory(leaf):
+    def gradient(cross_entropy):
+        values = leaf.abs()
+        return torch.autograd.grad(cross_entropy(values[1:], values[:-1]), leaf)
+
+    assert_close(gradient(overwriting), gradient(F.cross_entropy))
+
+
+def with_create_graph(loss, leaf):
+    return torch.autograd.grad(loss(leaf), leaf, create_graph=True)
+
+
+def with_retain_graph(loss, leaf):
+    return torch.autograd.grad(loss(leaf), leaf, retain_graph=True)
+
+
+def with_checkpointing(loss, leaf):
+    return torch.autograd.grad(checkpoint(loss, leaf, use_reentrant=False), leaf)
+
+
+def with_batched_upstream(loss, leaf):
+    return torch.autograd.grad(loss(leaf), leaf, leaf.new_tensor([1, 2]), is_grads_batched=True)
+
+
+def with_func(loss, leaf):
+    return torch.func.grad(loss)(leaf)
+
+
+def with_compile(loss, leaf):
+    torch.compiler.reset()
+    return torch.autograd.grad(torch.compile(loss, backend="aot_eager", fullgraph=True)(leaf), leaf)
+
+
+@pytest.mark.parametrize(
+    "differentiate",
+    [
+        with_create_graph,
+        with_retain_graph,
+        with_checkpointing,
+        with_batched_upstream,
+        with_func,
+        pytest.param(with_compile, marks=pytest.mark.compiles),
+    ],
+)
+def test_ignored_where_backward_is_not_a_plain_one(leaf, labels, differentiate):
+    # `exp` needs its result again, after the loss's backward.
+    expected = differentiate(lambda x: F.cross_entropy(x.exp(), labels), leaf)
+    assert_close(differentiate(lambda x: overwriting(x.exp(), labels), leaf), expected)
+
+
+@pytest.mark.unemulated
+@pytest.mark.parametrize("inplace", [False, True])
+@pytest.mark.parametrize(
+    "shape", [(256, 4001), (2, 64, 64, 128), (2, 64, 128, 64)], ids=["rows", "planes", "last"]
+)
+def test_extra_memory_is_the_gradient_and_a_few_numbers_a_row(device, shape, inplace):
+    logits = torch.randn(shape, device=device, requires_grad=True) * 1
+    logits = logits.movedim(-1, 1) if shape[-1] == 64 else logits
+    labels = logits.argmax(1)
+    activities = [torch.profiler.ProfilerActivity.CPU]
+    with torch.profiler.profile(activities=activities, profile_memory=True) as profile:
+        torch.autograd.grad(
+            torchops.cross_entropy(logits, labels, inplace_backward=inplace), logits
+        )
+    field = "self_cpu_memory_usage" if device == "cpu" else "self_device_memory_usage"
+    allocated = sum(max(getattr(event, field), 0) for event in profile.events())
+    gradient = 0 if inplace else logits.nbytes
+    assert gradient < allocated <= gradient + logits.nbytes // 8

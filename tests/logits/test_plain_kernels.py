@@ -1,0 +1,52 @@
+"""The plain-torch kernels, which serve devices such as MPS, standing in for the native ones."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import torchops
+from tests.logits.layouts import Layout, classes_last
+from tests.logits.test_cross_entropy import (
+    EVERY_OPTION,
+    check_against_oracle,
+    random_labels,
+    random_probabilities,
+)
+from torchops.logits import _operators, _reference
+
+LAYOUT = Layout("", (2, 5, 3, 4), classes_last)
+
+
+@pytest.fixture(autouse=True)
+def plain_kernels(monkeypatch):
+    kernels = {
+        "softmax": _reference.softmax,
+        "softmax_backward": _operators._softmax_backward_reference,
+        "cross_entropy": _operators._loss_reference,
+        "cross_entropy_backward": _operators._gradients_reference,
+        "cross_entropy_backward_": _operators._overwrite_reference,
+    }
+    for name, kernel in kernels.items():
+        monkeypatch.setattr(_operators, name, kernel)
+
+
+@pytest.mark.parametrize("reduction", ["none", "mean", "sum"])
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16], ids=str)
+def test_cross_entropy(reduction, dtype):
+    for target in (random_labels(LAYOUT.shape), random_probabilities(LAYOUT.shape, dtype)):
+        check_against_oracle("cpu", LAYOUT, dtype, target, reduction=reduction)
+        check_against_oracle(
+            "cpu", LAYOUT, dtype, target, True, reduction=reduction, **EVERY_OPTION
+        )
+
+
+def test_overwriting_and_softmax():
+    leaf, labels = torch.randn(4, 3, requires_grad=True), torch.tensor([0, 2, 1, 1])
+    ours = torchops.cross_entropy(torchops.softmax(leaf, 0) * 3, labels, inplace_backward=True)
+    theirs = torch.nn.functional.cross_entropy(leaf.softmax(0) * 3, labels)
+    assert_close(*((loss, torch.autograd.grad(loss, leaf)) for loss in (ours, theirs)))
+
+
+def test_a_label_out_of_range_raises():
+    with pytest.raises(IndexError, match="target 3 is out of range"):
+        torchops.cross_entropy(torch.zeros(2, 3), torch.tensor([-100, 3]))

@@ -1,0 +1,1 @@
+"""Gradient scaling, and the criterion wrapper. The public names are in `torchops`."""

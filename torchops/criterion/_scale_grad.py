@@ -1,0 +1,149 @@
+"""scale_grad: the identity, with a scaled gradient."""
+
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchops import _library
+from torchops._checks import FLOAT_DTYPES, check_tensor
+
+Scale = float | Tensor
+
+_INPUT_DTYPES = (*FLOAT_DTYPES, torch.complex64, torch.complex128)
+
+
+def _copy_vmap(info: Any, in_dims: Any, input: Tensor, scale: Tensor) -> tuple[Tensor, int | None]:
+    return _copy(input, scale if in_dims[1] is None else input.new_ones(())), in_dims[0]
+
+
+# A real operator, since `torch.export` keeps no trace of a Function that only returns its input.
+_copy = _library.define(
+    "scale_grad(Tensor input, Tensor scale) -> Tensor",
+    reference=lambda input, scale: input.clone(),
+    fake=lambda input, scale: torch.empty_like(input),
+    vmap=_copy_vmap,
+    native=False,
+)
+
+
+def scale_grad(input: Tensor, scale: Scale) -> Tensor:
+    """Returns a copy of ``input`` whose gradient is multiplied by ``scale`` on its way back.
+
+    A scale of -1 is a gradient reversal layer. A scale of 0 gives zeros, even for an infinite
+    gradient. Forward-mode tangents are scaled alike.
+
+    Args:
+        input: a float or complex tensor of any shape.
+        scale: a number, or a 0-dim tensor on the CPU or the input's device. It gets no gradient,
+            and backward uses the value that it has now.
+
+    Raises:
+        TypeError: ``input`` is not a float or complex tensor, or ``scale`` is not real.
+        ValueError: ``scale`` is not 0-dim, or is on another device.
+
+    Example:
+        >>> x = torch.ones(2, requires_grad=True)
+        >>> torchops.scale_grad(x, -0.5).sum().backward()
+        >>> x.grad
+        tensor([-0.5000, -0.5000])
+    """
+    check_tensor("input", input, _INPUT_DTYPES)
+    output: Tensor = _library.apply(ScaleGradFunction, input, as_tensor("scale", scale))
+    return output
+
+
+def as_tensor(name: str, scale: Scale) -> Tensor:
+    """Checks a scale, and returns it as a 0-dim tensor that needs no gradient."""
+    if isinstance(scale, (float, int, numbers.Real)):
+        # Unlike `torch.tensor`, a product lets a compiled graph take the number as an input.
+        return torch.ones((), dtype=torch.float64, device="cpu") * scale
+    if not isinstance(scale, Tensor) or scale.is_complex():
+        got = scale.dtype if isinstance(scale, Tensor) else type(scale).__name__
+        raise TypeError(f"{name} must be a real number or a 0-dim tensor, got {got}")
+    if scale.dim() != 0:
+        raise ValueError(
+            f"{name} must be a number or a 0-dim tensor, got shape {tuple(scale.shape)}"
+        )
+    return scale.detach()
+
+
+def _times(gradient: Tensor, ctx: Any) -> Tensor:
+    if ctx.number is not None:
+        if ctx.number == 0:
+            return torch.zeros_like(gradient)
+        return gradient if ctx.number == 1 else gradient * float(ctx.number)
+    (scale,) = ctx.saved_tensors
+    if scale.device != gradient.device:  # not every device has float64
+        wide = gradient.dtype in (torch.float64, torch.complex128)
+        scale = scale.to(gradient.device, torch.float64 if wide else torch.float32)
+    # Half types are multiplied in float32, where a small scale does not round to 0.
+    product = gradient.to(torch.promote_types(gradient.dtype, torch.float32)) * scale
+    return torch.where(scale == 0, 0, product.to(gradient.dtype))
+
+
+@_library.traceable
+class ScaleGradFunction(torch.autograd.Function):
+    """``ScaleGradFunction.apply(input, scale)`` is :func:`scale_grad` as a
+    :class:`torch.autograd.Function`.
+
+    Example:
+        >>> x = torch.ones(2, requires_grad=True)
+        >>> torchops.ScaleGradFunction.apply(x, 3.0).sum().backward()
+        >>> x.grad
+        tensor([3., 3.])
+    """
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(input: Tensor, scale: Scale) -> Any:
+        check_tensor("input", input, _INPUT_DTYPES)
+        scale = as_tensor("scale", scale)
+        if scale.device not in (input.device, torch.device("cpu")):
+            raise ValueError(
+                f"scale must be on the CPU or on input's device, {input.device}, got {scale.device}"
+            )
+        return _copy(input, scale)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
+        scale = inputs[1]
+        ctx.number = None
+        if not isinstance(scale, Tensor):
+            ctx.number = scale
+        elif scale.is_cpu and _library.is_concrete(scale):
+            ctx.number = scale.item()
+        else:
+            # A compiler may put off a plain clone until backward, but not an operator of ours.
+            snapshot = _copy(scale.detach(), scale.detach())
+            ctx.save_for_backward(snapshot)
+            ctx.save_for_forward(snapshot)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
+        return _times(upstream, ctx), None
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, _: Tensor | None) -> Tensor:
+        _library.refuse_nested_forward_mode()
+        return _times(tangent, ctx).clone()
+
+
+class _ScaleGradOfView(ScaleGradFunction):
+    @staticmethod
+    def forward(input: Tensor, scale: Scale) -> Any:
+        return input.view_as(input)
+
+
+def scale_grad_without_copy(input: Tensor, scale: Tensor) -> Tensor:
+    """The result shares the input's memory and strides, unless it is traced or transformed."""
+    if torch.compiler.is_compiling() or _library.is_transformed():
+        return scale_grad(input, scale)
+    output: Tensor = _library.apply(_ScaleGradOfView, input, scale)
+    return output
+
+
+_library.register_autograd(_copy, ScaleGradFunction)

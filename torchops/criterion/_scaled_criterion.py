@@ -1,0 +1,157 @@
+"""ScaledCriterion: any loss, with its value kept and its gradients scaled."""
+
+import copy
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchops import _library
+from torchops._checks import check_callable
+from torchops.criterion._scale_grad import Scale, as_tensor, scale_grad_without_copy
+
+_SCALES = ("grad_scale", "param_grad_scale")
+
+
+class ScaledCriterion(nn.Module):
+    """Wraps a criterion so that its value is unchanged, bit for bit, and its gradients are scaled.
+
+    ``forward(*args, **kwargs)`` hands its arguments to the criterion and returns what that returns.
+    Tensors are found inside lists, tuples, dicts and dataclasses too.
+
+    Args:
+        criterion: a Module or any other callable.
+        grad_scale: multiplies the gradients of the inputs. A number or a 0-dim tensor.
+        param_grad_scale: multiplies the gradients that a Module's own parameters get from this
+            call. None follows ``grad_scale``.
+
+    Both scales are buffers. Assigning to one, as in ``module.grad_scale = 0.3``, copies the value
+    in, so compiled code sees it without recompiling. Backward uses the values that forward saw.
+
+    Raises:
+        TypeError: ``criterion`` is not callable, or a scale is not real.
+        ValueError: a scale is not 0-dim.
+
+    Example:
+        >>> criterion = torchops.ScaledCriterion(torch.nn.MSELoss(), grad_scale=0.1)
+        >>> x = torch.ones(1, requires_grad=True)
+        >>> loss = criterion(x, torch.zeros(1))
+        >>> loss.backward()
+        >>> loss.item(), x.grad
+        (1.0, tensor([0.2000]))
+    """
+
+    grad_scale: Tensor
+    param_grad_scale: Tensor | None
+
+    def __init__(
+        self,
+        criterion: Callable[..., Any],
+        grad_scale: Scale = 1.0,
+        *,
+        param_grad_scale: Scale | None = None,
+    ) -> None:
+        super().__init__()
+        check_callable("criterion", criterion)
+        self.criterion = criterion
+        for name, scale in zip(_SCALES, (grad_scale, param_grad_scale), strict=True):
+            self.register_buffer(name, None)
+            setattr(self, name, scale)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in _SCALES or (name == "param_grad_scale" and value is None):
+            return super().__setattr__(name, value)
+        scale = as_tensor(name, value)
+        buffer = getattr(self, name)
+        if buffer is None:
+            device = scale.device if self.grad_scale is None else self.grad_scale.device
+            super().__setattr__(name, _stored(scale, device))
+        elif scale.is_cpu:
+            buffer.fill_(scale.item())  # unlike a copy, this does not wait for a GPU
+        else:
+            buffer.copy_(scale)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        # The scales follow `.to()` to another device, but `.half()` must not round them.
+        scales = {name: scale for name in _SCALES if (scale := getattr(self, name)) is not None}
+        for name, scale in scales.items():
+            super().__setattr__(name, scale.float())
+        try:
+            super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        finally:
+            for name, scale in scales.items():
+                moved = getattr(self, name)
+                if scale.device != moved.device:
+                    scale = _stored(moved if scale.is_meta else scale, moved.device)
+                super().__setattr__(name, scale)
+        return self
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = _with_scaled_gradients((args, kwargs), self.grad_scale)
+        if isinstance(self.criterion, nn.Module):
+            scale = self.grad_scale if self.param_grad_scale is None else self.param_grad_scale
+            parameters = {
+                name: scale_grad_without_copy(parameter, scale)
+                for name, parameter in self.criterion.named_parameters()
+                if _is_differentiated(parameter)
+            }
+            if parameters:
+                return torch.func.functional_call(self.criterion, parameters, args, kwargs)
+        return self.criterion(*args, **kwargs)
+
+    def extra_repr(self) -> str:
+        scales = [(name, getattr(self, name)) for name in _SCALES]
+        return ", ".join(
+            f"{name}={'...' if scale.is_meta else scale.item()}"
+            for name, scale in scales
+            if scale is not None
+        )
+
+
+def _stored(scale: Tensor, device: torch.device) -> Tensor:
+    dtype = torch.float32 if device.type == "mps" else torch.float64
+    return scale.to(device, dtype, copy=True)
+
+
+def _parts(value: Any) -> dict[Any, Any]:
+    if isinstance(value, (tuple, list)):
+        return dict(enumerate(value))
+    if isinstance(value, dict):
+        return dict(value)
+    if hasattr(type(value), "__dataclass_fields__"):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return {}
+
+
+def _is_differentiated(value: Any) -> bool:
+    if isinstance(value, Tensor):
+        return (value.is_floating_point() or value.is_complex()) and _library.needs_function(value)
+    return any(_is_differentiated(part) for part in _parts(value).values())
+
+
+def _with_scaled_gradients(value: Any, scale: Tensor) -> Any:
+    """Rebuilds the containers that hold a differentiated tensor, and hands on all else as it is."""
+    if not _is_differentiated(value):
+        return value
+    if isinstance(value, Tensor):
+        return scale_grad_without_copy(value, scale)
+    parts = {key: _with_scaled_gradients(part, scale) for key, part in _parts(value).items()}
+    return _rebuilt(value, parts)
+
+
+def _rebuilt(container: Any, parts: dict[Any, Any]) -> Any:
+    if type(container) is dict:
+        return parts
+    if hasattr(container, "_fields"):  # a named tuple
+        return type(container)(*parts.values())
+    if isinstance(container, (tuple, list)):
+        return type(container)(list(parts.values()))
+    result = copy.copy(container)
+    for key, part in parts.items():
+        if isinstance(result, dict):
+            result[key] = part
+        else:
+            object.__setattr__(result, key, part)  # the dataclass may be frozen
+    return result

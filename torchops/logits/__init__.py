@@ -1,0 +1,1 @@
+"""Fused softmax and cross-entropy. The public names are in `torchops`."""

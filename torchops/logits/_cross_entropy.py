@@ -1,0 +1,176 @@
+"""cross_entropy, and its Function and Module."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from torchops import _library
+from torchops._checks import check_flag, check_tensor
+from torchops.logits import _functions, _operators
+from torchops.logits._loss_checks import check_input_and_target, check_weight, checked_options
+from torchops.logits._reference import LossOptions, compute_dtype
+
+
+def cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
+    softcap: float | None = None,
+    logit_scale: float = 1.0,
+    inplace_backward: bool = False,
+) -> Tensor:
+    """A fused drop-in for :func:`torch.nn.functional.cross_entropy`.
+
+    Forward reads the logits once and keeps a few numbers a row; backward reads them once more and
+    writes the gradient.
+
+    Args:
+        input: logits ``(C,)``, ``(N, C)`` or ``(N, C, *S)``; float32, float64, float16 or bfloat16.
+        target: class indices ``()``, ``(N,)`` or ``(N, *S)``, as int64, int32, int16 or uint8; or
+            float probabilities of the input's shape, which receive gradients.
+        weight: ``(C,)``, a factor for each class.
+        ignore_index: a class index whose rows count for nothing, whatever their logits hold.
+        reduction: ``"none"``, ``"sum"`` or ``"mean"``. The mean divides by the summed weights of
+            the counted indices, or for probabilities by the number of rows. Over nothing it is 0.
+        label_smoothing: from 0 to 1, the share of the target that is spread over all classes.
+        z_loss: adds ``z_loss * logsumexp(logits) ** 2`` to each row, times its target's weight.
+        softcap: turns the scaled logits into ``softcap * tanh(logits / softcap)``.
+        logit_scale: multiplies the input first.
+        inplace_backward: lets backward write the gradient over ``input``. Autograd raises if it
+            needs the logits after that, but your own code would read the gradient. It is ignored
+            where it is unsafe, as for leaves, ``retain_graph``, checkpointing and compiled code.
+
+    Returns:
+        One number, or for ``"none"`` one a row: ``()``, ``(N,)`` or ``(N, *S)``. It has the
+        input's dtype; under autocast, half types give float32.
+
+    Raises:
+        TypeError: an argument has the wrong type or dtype.
+        ValueError: a shape, a device or an option's value is wrong.
+        IndexError: a class index is out of range. On CUDA that is a device-side assertion.
+
+    Example:
+        >>> logits = torch.tensor([[1.0, 2.0, 3.0], [11.0, 7.0, 5.0]])
+        >>> torchops.cross_entropy(logits, torch.tensor([2, 0]))
+        tensor(0.2141)
+    """
+    options = checked_options(
+        ignore_index, reduction, label_smoothing, z_loss, softcap, logit_scale
+    )
+    check_flag("inplace_backward", inplace_backward)
+    if _is_one_label_in_a_list(input, target):
+        target = target[0]
+    check_input_and_target(input, target)
+    if target.is_floating_point() and options.ignore_index >= 0:
+        raise ValueError(
+            f"ignore_index={ignore_index} needs class indices, but target holds probabilities; "
+            "give an ignored row zeros instead"
+        )
+    if weight is not None:
+        check_weight(weight, input)
+        weight = weight.to(compute_dtype(input))
+
+    inputs = (input, target, weight, *options, _library.autocasts(input))
+    if not _library.needs_function(input, target, weight):
+        results = _library.run_below_autograd(_operators.cross_entropy, *inputs)
+    elif inplace_backward and _library.may_overwrite_in_backward(input, target, weight):
+        results = _library.apply(_functions.OverwritingCrossEntropy, *inputs)
+    else:
+        results = _library.apply(_functions.CrossEntropy, *inputs)
+    loss: Tensor = results[0]
+    return loss
+
+
+def _is_one_label_in_a_list(input: object, target: object) -> bool:
+    """Torch lets the target of an unbatched input have shape (1,)."""
+    if not (isinstance(input, Tensor) and isinstance(target, Tensor)):
+        return False
+    return input.dim() == 1 and target.shape == (1,) and not target.is_floating_point()
+
+
+@_library.traceable
+class SoftmaxCrossEntropyFunction(_functions.CrossEntropy):
+    """``SoftmaxCrossEntropyFunction.apply(input, target)[0]`` is :func:`cross_entropy` with
+    ``reduction="none"``, as a :class:`torch.autograd.Function`. Its other results are private.
+
+    Example:
+        >>> logits = torch.tensor([[1.0, 2.0, 3.0], [11.0, 7.0, 5.0]])
+        >>> torchops.SoftmaxCrossEntropyFunction.apply(logits, torch.tensor([2, 0]))[0]
+        tensor([0.4076, 0.0206])
+    """
+
+    @staticmethod
+    def forward(input: Tensor, target: Tensor) -> Any:
+        check_input_and_target(input, target)
+        widen = _library.autocasts(input)
+        return _operators.cross_entropy(input, target, None, *LossOptions(), widen)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+        _functions.CrossEntropy.setup_context(ctx, (*inputs, None, *LossOptions(), False), output)
+
+
+class CrossEntropyLoss(nn.Module):
+    """:func:`cross_entropy` as a Module: a drop-in for :class:`torch.nn.CrossEntropyLoss`.
+
+    It takes that function's options, and ``forward(input, target)`` has its shapes and errors.
+    ``weight`` is a buffer, so it follows ``.to()`` and is in the ``state_dict``.
+
+    Example:
+        >>> criterion = torchops.CrossEntropyLoss(ignore_index=255)
+        >>> criterion(torch.zeros(1, 4, 8, 8), torch.ones(1, 8, 8, dtype=torch.uint8))
+        tensor(1.3863)
+    """
+
+    weight: Tensor | None
+
+    def __init__(
+        self,
+        weight: Tensor | None = None,
+        *,
+        ignore_index: int = -100,
+        reduction: str = "mean",
+        label_smoothing: float = 0.0,
+        z_loss: float = 0.0,
+        softcap: float | None = None,
+        logit_scale: float = 1.0,
+        inplace_backward: bool = False,
+    ) -> None:
+        super().__init__()
+        checked_options(ignore_index, reduction, label_smoothing, z_loss, softcap, logit_scale)
+        check_flag("inplace_backward", inplace_backward)
+        if weight is not None:
+            check_tensor("weight", weight)
+        self.register_buffer("weight", weight)
+        self.ignore_index = ignore_index
+        self.reduction = reduction
+        self.label_smoothing = label_smoothing
+        self.z_loss = z_loss
+        self.softcap = softcap
+        self.logit_scale = logit_scale
+        self.inplace_backward = inplace_backward
+
+    def _options(self) -> dict[str, Any]:
+        return {
+            "ignore_index": self.ignore_index,
+            "reduction": self.reduction,
+            "label_smoothing": self.label_smoothing,
+            "z_loss": self.z_loss,
+            "softcap": self.softcap,
+            "logit_scale": self.logit_scale,
+            "inplace_backward": self.inplace_backward,
+        }
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return cross_entropy(input, target, self.weight, **self._options())
+
+    def extra_repr(self) -> str:
+        defaults = cross_entropy.__kwdefaults__ or {}
+        changed = [(k, value) for k, value in self._options().items() if value != defaults[k]]
+        return ", ".join(f"{name}={value!r}" for name, value in changed)

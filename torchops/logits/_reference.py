@@ -1,0 +1,153 @@
+"""Softmax and cross-entropy in plain torch; csrc/logits/loss.h has the formulas.
+
+These serve devices that have no kernels. Being differentiable, they are also the backward pass
+wherever that is itself differentiated.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+REDUCTIONS = ("none", "mean", "sum")
+NONE, MEAN, SUM = range(3)
+
+
+class LossOptions(NamedTuple):
+    ignore_index: int = -100
+    reduction: int = NONE
+    label_smoothing: float = 0.0
+    z_loss: float = 0.0
+    softcap: float = 0.0  # none
+    logit_scale: float = 1.0
+
+
+def compute_dtype(input: Tensor) -> torch.dtype:
+    return torch.float64 if input.dtype == torch.float64 else torch.float32
+
+
+def result_dtype(input: Tensor, widen: bool) -> torch.dtype:
+    return compute_dtype(input) if widen else input.dtype
+
+
+def class_axis(input: Tensor) -> int:
+    return min(1, input.dim() - 1)
+
+
+def softmax(input: Tensor, dim: int, log: bool, widen: bool) -> Tensor:
+    values = input.to(compute_dtype(input))
+    output = values.log_softmax(dim) if log else values.softmax(dim)
+    return torch.empty_like(input, dtype=result_dtype(input, widen)).copy_(output)
+
+
+def softmax_gradient(output: Tensor, upstream: Tensor, dim: int, log: bool) -> Tensor:
+    y, g = output.to(compute_dtype(output)), upstream.to(compute_dtype(output))
+    if log:
+        return (g - y.exp() * g.sum(dim, keepdim=True)).to(output.dtype)
+    return (y * (g - (g * y).sum(dim, keepdim=True))).to(output.dtype)
+
+
+def softmax_tangent(output: Tensor, tangent: Tensor, dim: int, log: bool) -> Tensor:
+    if not log:  # the Jacobian is symmetric
+        return softmax_gradient(output, tangent, dim, log)
+    y, t = output.to(compute_dtype(output)), tangent.to(compute_dtype(output))
+    return (t - (y.exp() * t).sum(dim, keepdim=True)).to(output.dtype)
+
+
+def divide_or_zero(value: Tensor, divisor: Tensor) -> Tensor:
+    is_zero = divisor == 0
+    return torch.where(is_zero, 0, value / torch.where(is_zero, 1, divisor))
+
+
+def _weigh(factor: Tensor, value: Tensor) -> Tensor:
+    """A product in which a zero `factor` beats an infinite `value`."""
+    return factor * torch.where((factor == 0) & value.isinf(), 0, value)
+
+
+class CrossEntropyTerms:
+    """The loss and its derivatives. Per-row values keep the class axis, with size 1."""
+
+    def __init__(
+        self,
+        input: Tensor,
+        target: Tensor,
+        weight: Tensor | None,
+        options: LossOptions,
+        log_softmax: Callable[[Tensor, int], Tensor] = torch.log_softmax,
+    ) -> None:
+        self.options = options
+        self.axis = class_axis(input)
+        self.has_labels = not target.is_floating_point()
+        dtype = compute_dtype(input)
+        classes = input.shape[self.axis]
+        per_class = (classes,) + (1,) * (input.dim() - self.axis - 1)
+        if self.has_labels:
+            labels = target.long().unsqueeze(self.axis)
+            self.counted = labels != options.ignore_index
+            one_hot = labels == torch.arange(classes, device=input.device).view(per_class)
+            self.target = (one_hot & self.counted).to(dtype)
+        else:
+            self.counted = torch.ones_like(target.narrow(self.axis, 0, 1), dtype=torch.bool)
+            self.target = target.to(dtype)
+        if weight is None:
+            weight = torch.ones(classes, dtype=dtype, device=input.device)
+        self.weight = weight.view(per_class)
+
+        self.logits = torch.where(self.counted, input.to(dtype), 0) * options.logit_scale
+        if options.softcap:
+            self.logits = torch.tanh(self.logits / options.softcap) * options.softcap
+        self.log_probabilities = log_softmax(self.logits, self.axis)
+        if options.z_loss:
+            self.log_sum_exp = self.logits.logsumexp(self.axis, keepdim=True)
+        else:
+            self.log_sum_exp = self.logits.new_zeros(())
+        self.z_penalty = options.z_loss * self.log_sum_exp**2
+
+        uniform = self.counted.to(dtype) * (options.label_smoothing / classes)
+        self.smoothed = self.target * (1 - options.label_smoothing) + uniform
+        self.share = self.weight * self.smoothed
+        self.target_weight = self._over_classes(self.weight * self.target)
+        self.divisor = (self.target_weight if self.has_labels else self.counted).sum(dtype=dtype)
+
+    def _over_classes(self, values: Tensor) -> Tensor:
+        return values.sum(self.axis, keepdim=True)
+
+    def reduce(self, terms: Tensor) -> Tensor:
+        """Sums terms of the loss, or of its tangent, over each row and then as the options say."""
+        if self.options.reduction == NONE:
+            return terms.sum(self.axis)
+        if self.options.reduction == SUM:
+            return terms.sum()
+        return divide_or_zero(terms.sum(), self.divisor)
+
+    def pull_back(self, upstream: Tensor, slope: Tensor) -> Tensor:
+        """The adjoint of `reduce`, times a slope."""
+        upstream = upstream.to(slope.dtype)
+        if self.options.reduction == NONE:
+            upstream = upstream.unsqueeze(self.axis)
+        elif self.options.reduction == MEAN:
+            upstream = divide_or_zero(upstream, self.divisor)
+        return torch.where(self.counted, upstream, 0) * slope
+
+    def loss(self) -> Tensor:
+        rows = self._over_classes(_weigh(self.share, -self.log_probabilities))
+        return self.reduce(rows + self.target_weight * self.z_penalty)
+
+    def input_slope(self) -> Tensor:
+        pull = self._over_classes(self.share)
+        pull = pull + 2 * self.options.z_loss * self.target_weight * self.log_sum_exp
+        slope = (pull * self.log_probabilities.exp() - self.share) * self.options.logit_scale
+        if self.options.softcap:
+            slope = slope * (1 - (self.logits / self.options.softcap) ** 2)
+        return slope
+
+    def target_slope(self) -> Tensor:
+        kept = self.weight * (1 - self.options.label_smoothing)
+        return _weigh(kept, -self.log_probabilities) + self.weight * self.z_penalty
+
+    def weight_slope(self) -> Tensor:
+        slope = _weigh(self.smoothed, -self.log_probabilities) + self.target * self.z_penalty
+        if self.has_labels and self.options.reduction == MEAN:  # the divisor depends on it too
+            slope = slope - self.target * self.loss()
+        return slope

@@ -1,0 +1,134 @@
+"""softmax, log_softmax, and their Function and Module."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchops import _library
+from torchops._checks import FLOAT_DTYPES, check_choice, check_flag, check_integer, check_tensor
+from torchops.logits import _functions, _operators
+
+_HALF_DTYPES = (torch.float16, torch.bfloat16)
+
+
+def softmax(input: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
+    """Returns ``exp(input) / exp(input).sum(dim)``, as :func:`torch.softmax` does.
+
+    Args:
+        input: any shape and strides; float32, float64, float16 or bfloat16.
+        dim: the axis of the classes.
+        dtype: the type to cast ``input`` to first. Half types reach float32 without a copy.
+
+    Returns:
+        A tensor of the input's shape and memory format. Its dtype is ``dtype``, or else the
+        input's; under CUDA autocast half types give float32, as in torch.
+
+    Raises:
+        TypeError: ``input`` or ``dtype`` is not of a float type, or ``dim`` is not an integer.
+        ValueError: ``input`` has no axis ``dim``.
+
+    Example:
+        >>> torchops.softmax(torch.tensor([[1.0, 2.0, 3.0]]), dim=1)
+        tensor([[0.0900, 0.2447, 0.6652]])
+    """
+    return _softmax(input, dim, dtype, log=False)
+
+
+def log_softmax(input: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
+    """Returns the logarithm of :func:`softmax`, whose arguments and errors it shares.
+
+    It stays finite where the probabilities themselves would underflow.
+
+    Example:
+        >>> torchops.log_softmax(torch.tensor([[0.0, 200.0]]), dim=1)
+        tensor([[-200.,    0.]])
+    """
+    return _softmax(input, dim, dtype, log=True)
+
+
+def _softmax(input: Tensor, dim: int, dtype: torch.dtype | None, log: bool) -> Tensor:
+    if dtype is not None and dtype not in FLOAT_DTYPES:
+        raise TypeError(f"dtype must be None, float32, float64, float16 or bfloat16, got {dtype}")
+    widen = False
+    if isinstance(input, Tensor):
+        if input.dtype in _HALF_DTYPES:
+            autocasts = dtype is None and input.is_cuda and torch.is_autocast_enabled("cuda")
+            widen = autocasts or dtype == torch.float32
+        if dtype is not None and not widen:
+            input = input.to(dtype)
+    axis = _checked_axis(input, dim)
+    inputs = (input if input.dim() else input[None], axis, log, widen)
+    if _library.needs_function(input):
+        result = _library.apply(_functions.Softmax, *inputs)
+    else:
+        result = _library.run_below_autograd(_operators.softmax, *inputs)
+    output: Tensor = result if input.dim() else result[0]
+    return output
+
+
+def _checked_axis(input: Tensor, dim: int) -> int:
+    check_tensor("input", input)
+    dim = check_integer("dim", dim)
+    axes = max(input.dim(), 1)
+    if not -axes <= dim < axes:
+        raise ValueError(
+            f"dim must be from {-axes} to {axes - 1} for an input of shape {tuple(input.shape)}, "
+            f"got {dim}"
+        )
+    return dim % axes
+
+
+@_library.traceable
+class SoftmaxFunction(_functions.Softmax):
+    """``SoftmaxFunction.apply(input, dim, log)`` is :func:`softmax`, or with ``log``,
+    :func:`log_softmax`, as a :class:`torch.autograd.Function`.
+
+    ``input`` has one axis or more, and the result has its shape and dtype.
+
+    Example:
+        >>> torchops.SoftmaxFunction.apply(torch.zeros(1, 4), 1, False)
+        tensor([[0.2500, 0.2500, 0.2500, 0.2500]])
+    """
+
+    @staticmethod
+    def forward(input: Tensor, dim: int, log: bool) -> Any:
+        axis = _checked_axis(input, dim)
+        check_flag("log", log)
+        if input.dim() == 0:
+            raise ValueError("input must have at least one axis, got shape ()")
+        return _operators.softmax(input, axis, bool(log), False)
+
+
+class SoftmaxActivation(nn.Module):
+    """Softmax over axis 1, as MXNet's operator of this name.
+
+    Args:
+        mode: ``"instance"`` takes ``(N, C)``. ``"channel"`` takes ``(N, C, *S)`` with one or more
+            spatial axes, and normalises each position apart.
+
+    Raises:
+        ValueError: the mode is unknown, or the input has the wrong number of axes for it.
+
+    Example:
+        >>> torchops.SoftmaxActivation("channel")(torch.zeros(1, 2, 3))
+        tensor([[[0.5000, 0.5000, 0.5000],
+                 [0.5000, 0.5000, 0.5000]]])
+    """
+
+    def __init__(self, mode: str = "instance") -> None:
+        super().__init__()
+        check_choice("mode", mode, ("instance", "channel"))
+        self.mode = mode
+
+    def forward(self, input: Tensor) -> Tensor:
+        check_tensor("input", input)
+        if input.dim() < 2 or (input.dim() == 2) != (self.mode == "instance"):
+            expected = "(N, C)" if self.mode == "instance" else "(N, C, *S)"
+            raise ValueError(
+                f"input must have shape {expected} in {self.mode} mode, got {tuple(input.shape)}"
+            )
+        return softmax(input, 1)
+
+    def extra_repr(self) -> str:
+        return f"mode={self.mode!r}"
