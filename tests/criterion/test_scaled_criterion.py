@@ -174,6 +174,18 @@ def test_casting_the_module_does_not_round_the_scale(device):
     assert criterion.grad_scale.item() == 0.3
 
 
+def test_a_module_on_the_meta_device_takes_a_state_dict():
+    criterion = ScaledCriterion(Distance()).to("meta")
+    criterion.load_state_dict(ScaledCriterion(Distance(), 0.5).state_dict(), assign=True)
+    assert gradients(criterion, torch.tensor(3.0, requires_grad=True)) == [2, -2]
+
+
+def test_data_parallel_refuses_what_it_would_leave_unscaled():
+    assert ScaledCriterion(nn.MSELoss(), 2)._replicate_for_data_parallel().grad_scale == 2
+    with pytest.raises(NotImplementedError, match="DataParallel"):
+        ScaledCriterion(Distance(), 2)._replicate_for_data_parallel()
+
+
 def test_a_tensor_given_as_the_scale_is_not_modified():
     given = torch.tensor(2.0, dtype=torch.float64)
     ScaledCriterion(torch.sum, given).grad_scale = 5
@@ -191,6 +203,12 @@ def test_a_changing_scale_does_not_recompile(device, three, backend):
         for step in range(4):
             compiled.grad_scale, criterion.param_grad_scale = step / 2, -step
             assert gradients(criterion, three, compiled) == [2 * step, 4 * step]
+
+
+@pytest.mark.compiles
+def test_export_keeps_the_scales_whatever_its_example_needs(device, three):
+    criterion = ScaledCriterion(Distance(), 0.5, param_grad_scale=3).to(device)
+    assert gradients(torch.export.export(criterion, (three.detach(),)).module(), three) == [2, -12]
 
 
 def test_func_grad(device, three):

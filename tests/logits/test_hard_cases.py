@@ -101,7 +101,7 @@ def test_a_counted_nan_or_infinity_shows_in_its_own_row_alone(device, shape, val
     assert gradient[1].isfinite().all()
 
 
-@pytest.mark.parametrize("shape", [(1, 100_000), (1, 100_000, 9)], ids=str)
+@pytest.mark.parametrize("shape", [(1, 100_000), (1, 100_000, 17)], ids=str)
 def test_one_finite_logit_among_many(device, shape):
     values = torch.full(shape, -INF)
     values[:, 50_000] = 10

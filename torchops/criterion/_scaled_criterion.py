@@ -65,9 +65,9 @@ class ScaledCriterion(nn.Module):
             return super().__setattr__(name, value)
         scale = as_tensor(name, value)
         buffer = getattr(self, name)
-        if buffer is None:
-            device = scale.device if self.grad_scale is None else self.grad_scale.device
-            super().__setattr__(name, _stored(scale, device))
+        if buffer is None or buffer.is_meta:
+            beside = self.grad_scale if buffer is None and self.grad_scale is not None else scale
+            super().__setattr__(name, _stored(scale, beside.device))
         elif scale.is_cpu:
             buffer.fill_(scale.item())  # unlike a copy, this does not wait for a GPU
         else:
@@ -87,6 +87,15 @@ class ScaledCriterion(nn.Module):
                     scale = _stored(moved if scale.is_meta else scale, moved.device)
                 super().__setattr__(name, scale)
         return self
+
+    def _replicate_for_data_parallel(self) -> Any:
+        # A replica lists no parameters, so their gradients would go unscaled.
+        if any(parameter.requires_grad for parameter in self.parameters()):
+            raise NotImplementedError(
+                "ScaledCriterion cannot scale a criterion's parameters inside nn.DataParallel; "
+                "call it outside, or use DistributedDataParallel"
+            )
+        return super()._replicate_for_data_parallel()  # type: ignore[no-untyped-call]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         args, kwargs = _with_scaled_gradients((args, kwargs), self.grad_scale)
@@ -127,7 +136,9 @@ def _parts(value: Any) -> dict[Any, Any]:
 
 def _is_differentiated(value: Any) -> bool:
     if isinstance(value, Tensor):
-        return (value.is_floating_point() or value.is_complex()) and _library.needs_function(value)
+        # An exported program may later be given inputs that need gradients.
+        may_need_gradient = _library.needs_function(value) or torch.compiler.is_exporting()
+        return may_need_gradient and (value.is_floating_point() or value.is_complex())
     return any(_is_differentiated(part) for part in _parts(value).values())
 
 

@@ -20,8 +20,8 @@ constexpr int64_t kLeastParallelElements = 16384;
 const int kAlignment = 1;
 
 bool needs_contiguous_rows(const Geometry& geometry) {
-  // A panel would be mostly empty lanes, and larger than the input.
-  return geometry.inner > 1 && geometry.inner < 8 && geometry.classes >= 4096;
+  // A panel would have empty lanes, be filled a number at a time, and outgrow the caches.
+  return geometry.inner > 1 && geometry.inner < 16 && geometry.classes >= 4096;
 }
 
 Tiling::Tiling(const Geometry& geometry, DType dtype, int least_vectors) : geometry_(geometry) {
