@@ -70,10 +70,20 @@ class PackedWalk {
     if (rank_ < loose_) store(row, loose_class(), Values<Compute<S>, 1>{});
   }
 
-  // Between two visits, the front of a row stays in shared memory, each pack with the thread that
-  // loaded it. The rest is read again while it is still in the L2 cache: first, and newest first.
+  // For two visits, the front of a row is copied to shared memory all at once, each pack by the
+  // thread that uses it. The rest is read twice, the second time newest first, from the L2 cache.
   template <Visit kVisit = Visit::kOnly, class A, class B, class Body>
   __device__ __forceinline__ void each(const A* a, const B* b, Body body) const {
+    const int room = plan_.kept_packs * kWidth;
+    const int kept = kVisit == Visit::kOnly ? 0 : min(plan_.kept_packs, packs_);
+    A* const kept_a = cuda::dynamic_shared<A>() + row_in_block_ * room;
+    B* const kept_b = reinterpret_cast<B*>(kept_a + (room << plan_.log2_rows));
+    if constexpr (kVisit == Visit::kFirst) {
+      for (int pack = rank_; pack < kept; pack += team_) {
+        start_copy(kept_a + pack * kWidth, a + first_class(pack));
+        if constexpr (kIsPresent<B>) start_copy(kept_b + pack * kWidth, b + first_class(pack));
+      }
+    }
     Spread<A, 1> loose_a{};
     Spread<B, 1> loose_b{};
     if (rank_ < loose_) {
@@ -81,43 +91,10 @@ class PackedWalk {
       loose_b.load(b, loose_class(), 1);
     }
 
-    const int room = plan_.kept_packs;
-    auto* const all_kept = cuda::dynamic_shared<Pack<A, kWidth>>();
-    auto* const kept_a = all_kept + row_in_block_ * room;
-    auto* const kept_b = kept_a + (room << plan_.log2_rows);
     constexpr int kBatch = kIsPresent<B> ? kPacksInFlight / 2 : kPacksInFlight;
-    constexpr bool kBackwards = kVisit == Visit::kSecond;
-    const int step = kBackwards ? -team_ : team_;
-    const int last = rank_ + ((packs_ - 1 - rank_) & -team_);
-    const auto exists = [&](int pack) { return kBackwards ? pack >= 0 : pack < packs_; };
-
-#pragma unroll 1
-    for (int base = kBackwards ? last : rank_; exists(base); base += kBatch * step) {
-      Pack<A, kWidth> packs_a[kBatch];
-      Pack<B, kWidth> packs_b[kBatch];
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        const int pack = base + i * step;
-        if (!exists(pack)) continue;
-        if (kVisit == Visit::kSecond && pack < room) {
-          packs_a[i] = kept_a[pack];
-          if constexpr (kIsPresent<B> && kVisit == Visit::kSecond) packs_b[i] = kept_b[pack];
-        } else {
-          packs_a[i] = load_pack<kWidth>(a, first_class(pack));
-          packs_b[i] = load_pack<kWidth>(b, first_class(pack));
-        }
-      }
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        const int pack = base + i * step;
-        if (!exists(pack)) continue;
-        if (kVisit == Visit::kFirst && pack < room) {
-          kept_a[pack] = packs_a[i];
-          if constexpr (kIsPresent<B> && kVisit == Visit::kFirst) kept_b[pack] = packs_b[i];
-        }
-        body(first_class(pack), packs_a[i].unpack(), packs_b[i].unpack());
-      }
-    }
+    visit<kBatch, kVisit == Visit::kSecond>(a + head_, b + head_, kept, packs_, body);
+    if constexpr (kVisit == Visit::kFirst) finish_copies();
+    if constexpr (kVisit != Visit::kOnly) visit<2, false, A, B>(kept_a, kept_b, 0, kept, body);
     if (rank_ < loose_) body(loose_class(), loose_a.unpack(), loose_b.unpack());
   }
 
@@ -129,6 +106,32 @@ class PackedWalk {
  private:
   static constexpr int kWidth = kPackWidth<Stored>;
   static constexpr int kPacksInFlight = 4;
+
+  // Shares the packs [begin, end) among the team. Each thread loads a batch before it uses any.
+  template <int kBatch, bool kBackwards, class A, class B, class Body>
+  __device__ __forceinline__ void visit(const A* a, const B* b, int begin, int end,
+                                        Body& body) const {
+    const int step = kBackwards ? -team_ : team_;
+    const auto exists = [&](int pack) { return kBackwards ? pack >= begin : pack < end; };
+    const int first = begin + rank_;
+    const int last = first + ((end - 1 - first) & -team_);
+#pragma unroll 1
+    for (int base = kBackwards ? last : first; exists(base); base += kBatch * step) {
+      Pack<A, kWidth> packs_a[kBatch];
+      Pack<B, kWidth> packs_b[kBatch];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        if (!exists(base + i * step)) continue;
+        packs_a[i] = load_pack<kWidth>(a, (base + i * step) * kWidth);
+        packs_b[i] = load_pack<kWidth>(b, (base + i * step) * kWidth);
+      }
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        if (!exists(base + i * step)) continue;
+        body(first_class(base + i * step), packs_a[i].unpack(), packs_b[i].unpack());
+      }
+    }
+  }
 
   __device__ __forceinline__ int first_class(int pack) const { return head_ + pack * kWidth; }
   __device__ __forceinline__ int loose_class() const {

@@ -8,10 +8,15 @@ namespace torchops::logits {
 namespace {
 
 constexpr int kLog2LeastThreads = 7;
-constexpr int kLeastTeam = 2;
+// Contiguous rows. A thread's packs pay for its share of the work that is done once a row.
+constexpr int kPacksPerThreadInWarp = 4;
+constexpr int kPacksPerThread = 16;
 constexpr int kLargestTeam = 512;
-constexpr int kPacksPerThread = 4;
-constexpr int kResidentBlocks = 2;
+// The same for two visits, and how many blocks divide a multiprocessor's shared memory.
+constexpr int kKeptPacksPerThread = 8;
+constexpr int kLargestKeepingTeam = 512;
+constexpr int kKeepingBlocks = 2;
+// Tiles.
 constexpr int kTileKiB = 24;
 constexpr int kMostTileRows = 256;
 constexpr int kLeastTileRows = 32;
@@ -43,20 +48,27 @@ bool rows_are_aligned(const Geometry& geometry, const Needs& needs) {
   return int64_t{geometry.classes} * needs.element_bytes % kPackBytes == 0;
 }
 
+int packed_team(int packs, const Needs& needs) {
+  const int per_thread = needs.visits_twice ? kKeptPacksPerThread : kPacksPerThread;
+  const int largest = std::min(needs.visits_twice ? kLargestKeepingTeam : kLargestTeam,
+                               max_threads(needs.element_bytes));
+  // Up to a warp, a wider team costs no barrier. Two threads cover a 32-byte sector.
+  const int in_warp =
+      std::clamp<int>(ceil_div(packs, kPacksPerThreadInWarp), std::min(packs, 2), cuda::kWarpSize);
+  return std::clamp<int>(ceil_div(packs, per_thread), in_warp, largest);
+}
+
 Plan plan_packed(const Geometry& geometry, const Needs& needs) {
   Plan plan{geometry, WalkKind::kPacked};
   const int pack_width = kPackBytes / needs.element_bytes;
   const int packs = geometry.classes / pack_width;
-  // Two threads cover a 32-byte sector. A ragged row needs a thread for each class at its ends.
-  const int least =
-      rows_are_aligned(geometry, needs) ? std::min(packs, kLeastTeam) : 2 * pack_width;
-  const int team = std::clamp<int>(ceil_div(packs, kPacksPerThread), least,
-                                   std::min(max_threads(needs.element_bytes), kLargestTeam));
+  // A ragged row needs a thread for each class at its two ends.
+  const int loose = rows_are_aligned(geometry, needs) ? 0 : 2 * pack_width;
+  const int team = std::max(packed_team(packs, needs), loose);
   plan.log2_team = ceil_log2(team);
   plan.log2_rows = team > cuda::kWarpSize ? 0 : kLog2LeastThreads - plan.log2_team;
   if (needs.visits_twice) {
-    const int room =
-        device_attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor) / kResidentBlocks;
+    const int room = device_attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor) / kKeepingBlocks;
     const int bytes_per_pack = pack_width * needs.read_bytes << plan.log2_rows;
     plan.kept_packs =
         std::min(packs, std::min(max_shared_bytes(), room - kReservedSharedBytes) / bytes_per_pack);

@@ -10,22 +10,6 @@
 
 namespace torchops::logits {
 
-// Copies 16 bytes from global to shared memory, without waiting and without passing registers.
-__device__ __forceinline__ void start_copy(void* target, const void* source) {
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
-  const auto address = static_cast<unsigned>(__cvta_generic_to_shared(target));
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address), "l"(source) : "memory");
-#else
-  *static_cast<uint4*>(target) = *static_cast<const uint4*>(source);
-#endif
-}
-
-__device__ __forceinline__ void finish_copies() {
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.wait_all;" ::: "memory");
-#endif
-}
-
 template <bool kStaged>
 class StridedWalk {
  public:
