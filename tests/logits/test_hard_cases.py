@@ -167,12 +167,13 @@ def test_half_types_accumulate_in_float32(device, dtype, shape):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "shape",
-    [(16745, 128256), (2, 21, 51_200_000), (102_400_000, 21)],
-    ids=["rows", "planes", "last"],
-)
-def test_more_than_two_billion_elements(device, shape):
+def test_more_than_two_billion_elements(device):
+    # One after the other, as each takes up to 10 GB.
+    for shape in (16745, 128256), (2, 21, 51_200_000), (102_400_000, 21):
+        check_every_row(device, shape)
+
+
+def check_every_row(device, shape):
     assert math.prod(shape) > 2**31
     classes, rows = shape[1], math.prod(shape) // shape[1]
     # A row is zeros but for its label's logit, which has a period that no power of two shares.
