@@ -8,9 +8,10 @@ traffic that the job needs: each full-size tensor read or written once a directi
 import argparse
 import ctypes
 import platform
+import resource
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from statistics import geometric_mean
 
@@ -33,8 +34,16 @@ def keep_freed_memory() -> None:
     libc = ctypes.CDLL("libc.so.6")
     libc.mallopt(mmap_max, 0)
     libc.mallopt(trim_threshold, -1)
-    # A heap that has already been touched: fragments would otherwise make it grow for a long time.
-    torch.ones(5 << 30, dtype=torch.uint8)
+
+
+def time_on_a_settled_heap(contenders: Mapping[str, Callable[[], object]]) -> dict[str, float]:
+    """Fragments make a kept heap grow for a while; a run in which it grew is taken again."""
+    for _ in range(4):
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        times = time_cpu(contenders, REPEATS)
+        if resource.getrusage(resource.RUSAGE_SELF).ru_maxrss < 1.01 * before:
+            break
+    return times
 
 
 def step(loss: Callable[..., Tensor], logits: Tensor, labels: Tensor) -> None:
@@ -52,7 +61,7 @@ def loss_row(input: Input) -> Row:
     }
     steps = {name: partial(step, loss, logits, labels) for name, loss in losses.items()}
     steps["copy"] = partial(torch.zeros_like(logits).copy_, logits.detach())
-    ours, eager, compiled, copy = time_cpu(steps, REPEATS).values()
+    ours, eager, compiled, copy = time_on_a_settled_heap(steps).values()
     rates = [3 * logits.nbytes / ours / 1e6, 2 * logits.nbytes / copy / 1e6]
     return [input, ours, eager, compiled, *rates, eager / ours, compiled / ours]
 
@@ -63,12 +72,12 @@ def softmax_row(input: Input) -> Row:
     verify_softmax(torchops.softmax, logits, upstream)
     functions = {"ours": torchops.softmax, "eager": torch.softmax}
     forwards = {name: partial(softmax, logits, 1) for name, softmax in functions.items()}
-    forward = time_cpu(forwards, REPEATS)
+    forward = time_on_a_settled_heap(forwards)
     backwards = {
         name: partial(torch.autograd.grad, run(), logits, upstream, retain_graph=True)
         for name, run in forwards.items()
     }
-    backward = time_cpu(backwards, REPEATS)
+    backward = time_on_a_settled_heap(backwards)
     speedups = [times["eager"] / times["ours"] for times in (forward, backward)]
     return [input, *forward.values(), *backward.values(), *speedups]
 
