@@ -7,6 +7,7 @@
 namespace torchops::logits {
 namespace {
 
+// These follow from the registers and shared memory of an H100; they are not tuned by measurement.
 constexpr int kLog2LeastThreads = 7;
 // Contiguous rows. A thread's packs pay for its share of the work that is done once a row.
 constexpr int kPacksPerThreadInWarp = 4;
@@ -16,7 +17,7 @@ constexpr int kLargestTeam = 512;
 constexpr int kKeptPacksPerThread = 8;
 constexpr int kLargestKeepingTeam = 512;
 constexpr int kKeepingBlocks = 2;
-// Tiles.
+// A tile is small enough for several blocks to overlap their loading and their arithmetic.
 constexpr int kTileKiB = 24;
 constexpr int kMostTileRows = 256;
 constexpr int kLeastTileRows = 32;
