@@ -30,6 +30,9 @@ STABLE_ABI_VERSION = "0x020b000000000000"  # torch 2.11
 DEFAULT_CUDA_ARCHITECTURES = "8.0;9.0+PTX"
 COMMON_FLAGS = ["-O3", "-std=c++20", f"-DTORCH_TARGET_VERSION={STABLE_ABI_VERSION}"]
 HOST_FLAGS = ["-g0", "-fvisibility=hidden", "-fno-math-errno", "-fno-wrapv", "-Wno-psabi"]
+# GCC can rewrite a loop's addresses as offsets from null, conclude that the function's stores are
+# unreachable, and drop every call to it. With g++ 12 that removed the float64 splat.
+HOST_FLAGS += ["-fno-delete-null-pointer-checks"]
 AVX2_FLAGS = ["-mavx2", "-mfma", "-mf16c"]
 X86_FLAGS = {
     "avx2": AVX2_FLAGS,
