@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 FLOAT_DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+INTEGER_DTYPES = (torch.uint8, torch.int8, torch.int16, torch.uint16, torch.int32, torch.int64)
 
 
 def check_tensor(name: str, value: object, dtypes: Sequence[torch.dtype] = FLOAT_DTYPES) -> None:
@@ -32,7 +33,10 @@ def check_choice(name: str, value: object, choices: Sequence[str]) -> None:
 
 def check_flag(name: str, value: object) -> None:
     # NumPy's booleans count, and so do 0 and 1; a string or a misplaced tensor does not.
-    if isinstance(value, Tensor) or value not in (False, True):
+    is_array = isinstance(value, Tensor) or (
+        not isinstance(value, int) and getattr(value, "ndim", 0)
+    )
+    if is_array or value not in (False, True):
         raise TypeError(f"{name} must be True or False, got {type(value).__name__}")
 
 

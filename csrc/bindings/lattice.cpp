@@ -1,71 +1,13 @@
 // The lattice's operators. torchops/lattice/_operators.py has their schemas, and the wrappers above
 // it have the friendly errors; the checks here are those that memory safety needs.
-#include <algorithm>
-#include <stdexcept>
 #include <tuple>
 
-#include "bindings/tensors.h"
+#include "bindings/lattice_tensors.h"
 #include "lattice/build.h"
 #include "lattice/filter.h"
 
 namespace torchops::lattice {
 namespace {
-
-using OptionalTensor = std::optional<Tensor>;
-
-void require(bool condition, const char* message) {
-  if (!condition) throw std::invalid_argument(message);
-}
-
-int64_t point_count(const Tensor& tensor) {
-  const auto sizes = tensor.sizes();
-  int64_t count = 1;
-  for (size_t axis = 2; axis < sizes.size(); ++axis) {
-    count *= sizes[axis];
-  }
-  return count;
-}
-
-// The shape (batch, channels, *S), with S from `like`.
-Shape shape_like(const Tensor& like, int64_t batch, int64_t channels) {
-  Shape shape = shape_of(like);
-  shape[0] = batch;
-  shape[1] = channels;
-  return shape;
-}
-
-// A tensor seen as (batch, channels, points). It is copied only if its points have no one stride.
-struct ChannelsOf {
-  Tensor tensor;
-  Channels view;
-
-  explicit ChannelsOf(const Tensor& source)
-      : tensor(source.dim() == 3 ? source : torch::stable::flatten(source, 2, -1)) {
-    require(tensor.size(1) <= INT32_MAX, "the number of channels must be below 2^31");
-    view = {const_cast<void*>(tensor.const_data_ptr()),
-            float_dtype(tensor),
-            static_cast<int>(tensor.size(1)),
-            tensor.stride(0),
-            tensor.stride(1),
-            tensor.stride(2)};
-  }
-};
-
-Tensor allocate_channels(const Shape& shape, ScalarType type, bool channels_last) {
-  if (!channels_last) return allocate(shape, type);
-  Shape strides(shape.size(), 1);
-  int64_t stride = std::max<int64_t>(shape[1], 1);
-  for (size_t axis = shape.size() - 1; axis >= 2; --axis) {
-    strides[axis] = stride;
-    stride *= std::max<int64_t>(shape[axis], 1);
-  }
-  strides[0] = stride;
-  return allocate(shape, strides, type);
-}
-
-Tensor dense(const Tensor& tensor) {
-  return tensor.is_contiguous() ? tensor : torch::stable::contiguous(tensor);
-}
 
 // One side's inputs and outputs during a build.
 struct LocatedSide {
@@ -87,8 +29,8 @@ struct LocatedSide {
   }
 
   PointSet set() const {
-    return {positions.view, pointer<const bool>(mask), pointer<void>(weights), float_dtype(weights),
-            pointer<uint8_t>(ranks)};
+    return {positions.view, pointer<const uint8_t>(mask), pointer<void>(weights),
+            float_dtype(weights), pointer<uint8_t>(ranks)};
   }
 };
 
@@ -142,20 +84,14 @@ struct Route {
   Filter<T> filter(const Tensor& data, bool normalize) {
     source_weights = dense(source_weights);
     target_weights = dense(target_weights);
-    const int64_t items = source_weights.size(0);
-    const int dims = source_weights.size(1) - 1;
     const int source = has_query && transpose ? kQueries : kPoints;
     const int target = has_query && !transpose ? kQueries : kPoints;
-    require(dims >= 1 && dims <= kMaxDims && target_weights.dim() >= 3,
-            "the lattice's tensors do not belong together");
-    Topology topology{dims, items, {}, neighbors.numel() / (2 * (dims + 1)) - 1};
-    topology.points[source] = point_count(source_weights);
-    topology.points[target] = point_count(target_weights);
-    topology.corners = const_cast<int32_t*>(pointer<const int32_t>(corners));
-    topology.neighbors = const_cast<int32_t*>(pointer<const int32_t>(neighbors));
-    topology.schedule = const_cast<int32_t*>(pointer<const int32_t>(schedule));
-    require(corners.numel() == topology.corner_count() &&
-                source_weights.numel() == topology.corner_count(source) &&
+    const Topology topology =
+        topology_of(source == kPoints ? source_weights : target_weights,
+                    has_query ? point_count(transpose ? source_weights : target_weights) : 0,
+                    corners, neighbors, schedule);
+    const int64_t items = topology.items;
+    require(source_weights.numel() == topology.corner_count(source) &&
                 target_weights.numel() == topology.corner_count(target),
             "the lattice's tensors do not belong together");
     require(source_weights.scalar_type() == compute_type(data) &&

@@ -72,11 +72,11 @@ struct Topology {
 // ---- Build ----
 
 struct PointSet {
-  Channels positions;  // (items, D, points), float32 or float64
-  const bool* mask;    // (items, points), or null
-  void* weights;       // out: (items, D+1, points), 0 where masked
-  DType weight_dtype;  // float32 or float64
-  uint8_t* ranks;      // out: (items, D, points), each axis's place in the stepping order
+  Channels positions;   // (items, D, points), float32 or float64
+  const uint8_t* mask;  // (items, points), or null; any byte but 0 is True, as in torch
+  void* weights;        // out: (items, D+1, points), 0 where masked
+  DType weight_dtype;   // float32 or float64
+  uint8_t* ranks;       // out: (items, D, points), each axis's place in the stepping order
 };
 
 // The bounds of one side's unmasked positions. A NaN counts as +infinity.

@@ -152,3 +152,58 @@ def test_mistakes_are_named(changes, error, message):
     arguments = {"input": torch.ones(1, 3, 8, 9), "sigma_spatial": 1, "sigma_color": 1}
     with pytest.raises(error, match=message):
         torchops.bilateral_filter(**arguments | changes)
+
+
+def test_wide_integer_guides_are_not_rounded(device):
+    image, guide = (
+        torch.rand(1, 1, 50, device=device),
+        torch.randint(40, (1, 1, 50), device=device) + 2**30,
+    )
+    actual = torchops.bilateral_filter(image, guide.int(), sigma_spatial=4, sigma_color=2)
+    pos = torch.cat([pixel_grid(50).to(device) / 4, guide.double() / 2], dim=1)
+    assert_close(actual, plain_filter(image, pos, True).float())
+
+
+def test_a_half_tensor_in_a_list_rounds_no_other_sigma():
+    image = torch.rand(1, 1, 9, 9)
+    with torch.autocast("cpu"):
+        actual = torchops.bilateral_filter(
+            image, sigma_spatial=[torch.tensor(2).half(), 2.345], sigma_color=1
+        )
+    assert_close(actual, torchops.bilateral_filter(image, sigma_spatial=[2, 2.345], sigma_color=1))
+    with pytest.raises(TypeError, match="sigma_spatial must be numbers or one tensor"):
+        torchops.BilateralFilter([torch.nn.Parameter(torch.tensor(2.0)), 2], 1)
+
+
+@pytest.mark.parametrize("learnable", [False, True])
+def test_sigmas_can_be_assigned(learnable):
+    module = torchops.BilateralFilter(torch.tensor(1.0), 1, learnable=learnable)
+    module.sigma_spatial, module.sigma_color = 3.0, torch.tensor(0.5)
+    image = torch.rand(1, 1, 9, 9)
+    assert_close(module(image), torchops.bilateral_filter(image, sigma_spatial=3, sigma_color=0.5))
+    with pytest.raises(ValueError, match="sigma_color must be positive"):
+        module.sigma_color = 0
+
+
+@pytest.mark.compiles
+def test_a_changing_sigma_does_not_recompile_each_time():
+    def run(image, sigma):
+        return torchops.bilateral_filter(image, sigma_spatial=sigma, sigma_color=0.5)
+
+    compiled, image = (
+        torch.compile(run, fullgraph=True, backend="aot_eager"),
+        torch.rand(1, 1, 9, 9),
+    )
+    for step in range(12):
+        assert_close(compiled(image, 1.5 + step), run(image, 1.5 + step))
+
+
+@pytest.mark.compiles
+def test_export_with_unbounded_sizes():
+    module, sizes = (
+        torchops.BilateralFilter(2, 0.5),
+        {0: torch.export.Dim("b"), 2: torch.export.Dim("n")},
+    )
+    exported = torch.export.export(module, (torch.rand(2, 3, 9),), dynamic_shapes=[sizes]).module()
+    image = torch.rand(4, 3, 20)
+    assert_close(exported(image), module(image))

@@ -214,3 +214,22 @@ def test_memory_stays_flat(device):
     settled = call_repeatedly(20)
     # The weights alone, if leaked, would come to 150 MB.
     assert call_repeatedly(100) - settled < 50e6
+
+
+def test_a_mask_whose_true_bytes_are_not_one(device):
+    # Pillow's 1-bit pictures give such masks.
+    data, pos = torch.randn(2, 1, 2, 100, device=device)
+    mask = torch.rand(1, 100, device=device) > 0.3
+    odd = (mask.byte() * torch.randint(2, 256, (100,), device=device).byte()).view(torch.bool)
+    actual = torchops.permutohedral_filter(data, pos, mask=odd, query=pos, query_mask=odd)
+    assert_close(actual, plain_filter(data, pos, mask=mask).float())
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_an_infinite_cotangent_out_of_reach(device, create_graph):
+    data, pos = (torch.rand(1, 1, 9, device=device, requires_grad=True) for _ in range(2))
+    query = torch.tensor([[[0.0, 100.0]]], device=device, requires_grad=True)
+    loss = torchops.permutohedral_filter(data, pos, True, query=query).sqrt().sum()
+    gradients = torch.autograd.grad(loss, (data, pos, query), create_graph=create_graph)
+    assert all(gradient.isfinite().all() for gradient in gradients)
+    assert gradients[2][0, 0, 1] == 0

@@ -10,6 +10,7 @@ from torch.testing import assert_close
 
 import torchops
 from tests.lattice.oracles import plain_filter
+from tests.processes import run_python
 from torchops.lattice._lattice import TransientLattice
 
 
@@ -185,3 +186,19 @@ def test_a_built_lattice_is_captured_in_a_cuda_graph(device):
     assert_close(output, plain_filter(data, pos, True).float())
     with pytest.raises(ValueError, match="data must be on pos's device"):
         lattice.filter(data.cpu())
+
+
+def test_a_stored_lattice_opens_under_other_kernels(tmp_path):
+    data, pos, query = torch.randn(3, 2, 2, 50)
+    options = {
+        "query": query,
+        "mask": torch.rand(2, 50) > 0.2,
+        "query_mask": torch.rand(2, 50) > 0.2,
+    }
+    expected = plain_filter(data, pos, **options).float()
+    torch.save((torchops.Lattice(pos, **options), data, expected), tmp_path / "stored.pt")
+    script = (
+        "import sys, torch; lattice, data, expected = torch.load(sys.argv[1], weights_only=False); "
+        "torch.testing.assert_close(lattice.filter(data), expected)"
+    )
+    run_python("-c", script, tmp_path / "stored.pt", _TORCHOPS_CPU_LIBRARY="missing.so")

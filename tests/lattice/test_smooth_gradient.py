@@ -80,3 +80,17 @@ def test_it_compiles(device):
     assert_close(
         *(torch.autograd.grad(f(data, pos, True).sum(), pos) for f in (compiled, smooth_filter))
     )
+
+
+@pytest.mark.parametrize("pos_dtype", [torch.float32, torch.float64])
+def test_an_outlier_leaves_the_other_points_gradients(device, pos_dtype):
+    data, pos, _ = cloud(device)
+    moved = pos.detach().to(pos_dtype, copy=True)
+    moved[..., 0] = 1e10
+
+    def gradient(data, pos):
+        output = smooth_filter(data, pos.requires_grad_(), True)
+        return torch.autograd.grad(output.square().sum(), pos)[0]
+
+    expected = gradient(data[..., 1:], moved[..., 1:].double().clone())
+    assert relative_error(gradient(data.float(), moved)[..., 1:], expected) < 1e-3

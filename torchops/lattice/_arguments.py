@@ -50,6 +50,8 @@ def check_mask(name: str, mask: Tensor | None, points_name: str, points: Tensor)
 
 
 def check_size(name: str, items: int, dims: int, *shapes: Sequence[int]) -> None:
+    if torch.compiler.is_compiling():
+        return  # This would put a bound on dynamic sizes, and the kernel checks too.
     corners = items * (dims + 1) * sum(math.prod(shape) for shape in shapes)
     if corners > MAX_CORNERS:
         raise ValueError(

@@ -13,7 +13,7 @@ from torchops import _library, _native
 from torchops.lattice import _geometry, _operators
 from torchops.lattice._multilinear import apply_kernel
 from torchops.lattice._position_rules import ExactRule, FirstOrderOnly, Side, SmoothRule
-from torchops.lattice._route import FilterCall
+from torchops.lattice._route import FilterCall, compute_dtype
 
 _TENSOR_ARGUMENTS = 10
 
@@ -30,7 +30,9 @@ class _Composed:
         assert call.source_ranks is not None
         assert call.target_ranks is not None
         self.call = call
-        self.dtype = call.source_weights.dtype
+        self.is_smooth = call.smooth and call.source_pos is not None
+        # The smooth rule subtracts filtered positions, so it needs all of their precision.
+        self.dtype = compute_dtype(call.source_weights, *(call[1:3] if self.is_smooth else ()))
         self.source = Side(
             call.source_pos, call.source_ranks, _geometry.presence(call.source_weights)
         )
@@ -39,10 +41,9 @@ class _Composed:
             self.target = Side(
                 call.target_pos, call.target_ranks, _geometry.presence(call.target_weights)
             )
-        self.is_smooth = call.smooth and call.source_pos is not None
-        self.rule = (SmoothRule if self.is_smooth else ExactRule)(
-            call.route(), self.source, self.target
-        )
+        weights = call.source_weights.to(self.dtype), call.target_weights.to(self.dtype)
+        route = call.route().reweighted(*weights)
+        self.rule = (SmoothRule if self.is_smooth else ExactRule)(route, self.source, self.target)
 
     def _data(self) -> Tensor:
         data = self.source.keep(self.call.data).to(self.dtype)
@@ -72,6 +73,7 @@ class _Composed:
         cotangent = self.target.keep(cotangent).to(self.dtype)
         if call.normalize:
             output, gain = self._quotient(data)
+            cotangent = torch.where(gain > 0, cotangent, 0)
             of_normalizer = -(cotangent * output).sum(1, keepdim=True)
             cotangent = torch.cat([cotangent, of_normalizer], dim=1) * gain
         source = target = None

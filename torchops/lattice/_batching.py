@@ -44,6 +44,8 @@ def _onto_items(values: Tensor, items: int) -> Tensor:
 
 def build(operator: Any, info: Any, dims: Dims, *arguments: Any) -> tuple[Any, Any]:
     size = info.batch_size
+    if size == 0:
+        raise ValueError("vmap cannot map positions or masks over an axis of size 0")
     folded = [
         None if tensor is None else _into_batch(tensor, dim, size)
         for tensor, dim in zip(arguments[:4], dims[:4], strict=True)

@@ -45,7 +45,7 @@ def permutohedral_filter(
         mask: bool ``(B, *S)``. A False point is absent, whatever its data and position hold: it
             changes no other output, and its own output and gradients are 0.
         query: ``(B, D, *Q)``: reads the result at these positions instead. Queries add vertices to
-            the lattice, so a value depends slightly on the other queries.
+            the lattice, so a value depends on the other queries: slightly, if points are dense.
         query_mask: bool ``(B, *Q)``, which does for queries what ``mask`` does for points.
         pos_grad: ``"exact"`` differentiates what is computed, to any order. ``"smooth"`` uses the
             true Gaussian's formula, to first order.

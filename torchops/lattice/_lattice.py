@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchops import _library
 from torchops._checks import check_choice, check_flag
 from torchops.lattice import _arguments, _autograd, _geometry, _operators
 from torchops.lattice._route import FilterCall, Structure, compute_dtype
@@ -76,7 +75,8 @@ class Lattice:
     """A permutohedral lattice, built once for filtering many times.
 
     It keeps the positions as they were when it was built, and passes gradients back to them.
-    Build it again each step if they are being learned. Threads may share it.
+    Build it again each step if they are being learned. Threads may share it. A pickled or
+    copied one is built again from the positions, to which it no longer passes gradients.
 
     Args:
         pos: Positions, ``(B, D, *S)``, or ``(1, D, *S)`` to serve data of any batch size.
@@ -91,7 +91,7 @@ class Lattice:
         torch.Size([4, 21, 32, 32])
     """
 
-    _pos: Tensor | None
+    _pos: Tensor
     _query: Tensor | None
 
     def __init__(
@@ -105,12 +105,24 @@ class Lattice:
     ) -> None:
         self._build(pos, mask, query, query_mask, pos_grad)
         # Copies, so that a later change in place reaches neither values nor gradients.
-        if _library.needs_function(pos, query) or torch.compiler.is_exporting():
-            self._pos, self._query = (
-                t if t is None else t.clone() for t in (self._pos, self._query)
-            )
-        else:
-            self._pos = self._query = None
+        self._pos = self._pos.clone()
+        self._query = None if self._query is None else self._query.clone()
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Only the kernels that built a lattice can read it, so it is stored as its arguments.
+        weights, query_weights = self._structure.weights, self._structure.query_weights
+        return {
+            "pos": self._pos.detach(),
+            "mask": _geometry.presence(weights)[:, 0],
+            "query": None if self._query is None else self._query.detach(),
+            "query_mask": None if self._query is None else _geometry.presence(query_weights)[:, 0],
+            "pos_grad": "smooth" if self._smooth else "exact",
+            "offset": self._offset,
+            "scale": self._scale,
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._build(**state)
 
     def _build(
         self,
@@ -132,6 +144,7 @@ class Lattice:
         )
         self._has_query = query is not None
         self._smooth = pos_grad == "smooth"
+        self._offset = offset
         self._scale = scale
 
     @property

@@ -1,5 +1,6 @@
 """The two meanings of the unnormalised filter's derivative in its positions."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -69,18 +70,26 @@ class SmoothRule:
         assert source.pos is not None
         assert target.pos is not None
         self.route, self.source, self.target = route, source, target
-        # Differences of filtered values cancel, so positions are centred first.
-        dtype = torch.promote_types(source.pos.dtype, target.pos.dtype)
-        dtype = torch.promote_types(dtype, route.source_weights.dtype)
-        points, spatial = source.pos.detach().to(dtype), tuple(range(2, source.pos.dim()))
-        count = source.present.sum(spatial).clamp(min=1)
-        center = source.keep(points).sum(spatial) / count
+        center = self._center(source, source.pos.detach().to(route.source_weights.dtype))
         self.source_axes = self._centered_axes(source, source.pos, center)
         self.target_axes = self._centered_axes(target, target.pos, center)
 
-    def _centered_axes(self, side: Side, pos: Tensor, center: Tensor) -> tuple[Tensor, ...]:
+    @staticmethod
+    def _center(side: Side, pos: Tensor) -> Tensor:
+        """Differences of filtered positions cancel, so their box is moved until it touches 0.
+
+        Unlike the mean, which one outlier drags away, this makes no position larger.
+        """
+        if pos.numel() == 0:
+            return pos.new_zeros(pos.shape[:2])
+        low = torch.where(side.present, pos, math.inf).flatten(2).amin(2)
+        high = torch.where(side.present, pos, -math.inf).flatten(2).amax(2)
+        return torch.where(low <= high, low.clamp(min=0) + high.clamp(max=0), 0)
+
+    @staticmethod
+    def _centered_axes(side: Side, pos: Tensor, center: Tensor) -> tuple[Tensor, ...]:
         centered = pos.detach() - center.view(*center.shape, *[1] * (pos.dim() - 2))
-        return tuple(side.keep(centered).to(self.route.source_weights.dtype).split(1, dim=1))
+        return tuple(side.keep(centered).split(1, dim=1))
 
     @staticmethod
     def _gradient(

@@ -17,7 +17,7 @@ constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 // Copies one axis of a chunk. Masked points, and the lanes past its end, get `filler`.
 template <class T>
-TORCHOPS_INLINE void load_axis(const Channels& positions, const bool* mask, const Chunk& chunk,
+TORCHOPS_INLINE void load_axis(const Channels& positions, const uint8_t* mask, const Chunk& chunk,
                                int axis, double filler, double* __restrict values) {
   const T* source = positions.at<T>(chunk.item, axis, chunk.begin);
   if (chunk.count == kChunk && positions.point_stride == 1) {
@@ -29,9 +29,8 @@ TORCHOPS_INLINE void load_axis(const Channels& positions, const bool* mask, cons
     }
   }
   if (!mask) return;
-  const auto* present = reinterpret_cast<const uint8_t*>(mask);  // GCC does not vectorise bools.
   for (int point = 0; point < chunk.count; ++point) {
-    values[point] = present[point] ? values[point] : filler;
+    values[point] = mask[point] ? values[point] : filler;
   }
 }
 
@@ -140,7 +139,7 @@ void locate_chunk(const Topology& topology, int side, const PointSet& set,
                   const Embedding& embedding, const Chunk& chunk, ChunkKeys& keys, int64_t* cells) {
   const int dims = topology.dims;
   const int64_t points = topology.points[side];
-  const bool* mask = chunk_mask(set, points, chunk);
+  const uint8_t* mask = chunk_mask(set, points, chunk);
   Simplices simplices;
   visit_compute(set.positions.dtype, [&]<class T>() {
     for (int axis = 0; axis < dims; ++axis) {

@@ -9,7 +9,7 @@ struct alignas(64) ChunkKeys {
   Key values[kMaxCorners][kChunk];
 };
 
-inline const bool* chunk_mask(const PointSet& set, int64_t points, const Chunk& chunk) {
+inline const uint8_t* chunk_mask(const PointSet& set, int64_t points, const Chunk& chunk) {
   return set.mask ? set.mask + chunk.item * points + chunk.begin : nullptr;
 }
 

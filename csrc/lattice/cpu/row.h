@@ -75,6 +75,15 @@ struct alignas(64) Stencil {
 
   bool is_masked(int point) const { return rows[0][point] == 0; }
 
+  // Folds a factor for each point into the weights.
+  void multiply(const T* __restrict factors) {
+    for (int corner = 0; corner < corners; ++corner) {
+      for (int point = 0; point < count; ++point) {
+        weights[corner][point] *= factors[point];
+      }
+    }
+  }
+
  private:
   template <class Value>
   TORCHOPS_INLINE void copy_line(const Value* source, Value* target) const {

@@ -69,12 +69,12 @@ class KeyCache {
   int32_t next_ = 1;
 };
 
-uint64_t present_points(const bool* mask, int count) {
+uint64_t present_points(const uint8_t* mask, int count) {
   static_assert(kChunk == 64);
   if (!mask) return ~uint64_t{0} >> (kChunk - count);
   uint64_t present = 0;
   for (int point = 0; point < count; ++point) {
-    present |= uint64_t{mask[point]} << point;
+    present |= uint64_t{mask[point] != 0} << point;
   }
   return present;
 }

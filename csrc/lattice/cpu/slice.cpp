@@ -1,16 +1,15 @@
 // Slice: each point interpolates the rows at its corners.
 #include "common/runtime.h"
 #include "lattice/cpu/layout.h"
-#include "lattice/cpu/lookahead.h"
-#include "lattice/cpu/row.h"
+#include "lattice/cpu/steps.h"
 
 namespace torchops::lattice {
 namespace {
 
 // Several points at a time, as far as registers allow: their sums do not wait for each other.
 template <class T, int Width>
-void slice_chunk(const Stencil<T>& stencil, const Lookahead& lookahead, const T* table,
-                 bool normalize, T* __restrict rows, T* __restrict gains) {
+void slice_rows(const Stencil<T>& stencil, const Lookahead& lookahead, const T* table,
+                T* __restrict rows, T* __restrict gains) {
   using Values = Row<T, Width>;
   constexpr int kTogether = Values::kParts <= 3 ? 4 : 1;
   for (int first = 0; first < stencil.count; first += kTogether) {
@@ -25,13 +24,23 @@ void slice_chunk(const Stencil<T>& stencil, const Lookahead& lookahead, const T*
 #pragma GCC unroll 4
     for (int lane = 0; lane < kTogether; ++lane) {
       lookahead.fetch(first + lane);
-      gains[first + lane] = normalize ? reciprocal_or_zero(sums[lane].last()) : 1;
-      (sums[lane] * gains[first + lane]).store(rows, first + lane);
+      if (gains) {
+        gains[first + lane] = reciprocal_or_zero(sums[lane].last());
+        sums[lane] = sums[lane] * gains[first + lane];
+      }
+      sums[lane].store(rows, first + lane);
     }
   }
 }
 
 }  // namespace
+
+template <class T>
+void slice_chunk(const Stencil<T>& stencil, const Lookahead& lookahead, const T* table, int width,
+                 T* rows, T* gains) {
+  visit_width<T>(
+      width, [&]<int Width>() { slice_rows<T, Width>(stencil, lookahead, table, rows, gains); });
+}
 
 template <class T>
 void slice(const Topology& topology, const Side<T>& side, const Table<T>& table,
@@ -51,10 +60,8 @@ void slice(const Topology& topology, const Side<T>& side, const Table<T>& table,
       alignas(64) T gains[kChunk];
       const Stencil<T> stencil(topology, side, chunk);
       lookahead.follow(chunk);
-      visit_width<T>(table.width, [&]<int Width>() {
-        slice_chunk<T, Width>(stencil, lookahead, table.values + group * group_size, normalize,
-                              rows, gains);
-      });
+      slice_chunk(stencil, lookahead, table.values + group * group_size, table.width, rows,
+                  normalize ? gains : nullptr);
       store_rows(rows, table.width, chunk, batch, output);
       if (gain && group == 0) {
         std::copy_n(gains, chunk.count,
@@ -64,6 +71,10 @@ void slice(const Topology& topology, const Side<T>& side, const Table<T>& table,
   });
 }
 
+template void slice_chunk(const Stencil<float>&, const Lookahead&, const float*, int, float*,
+                          float*);
+template void slice_chunk(const Stencil<double>&, const Lookahead&, const double*, int, double*,
+                          double*);
 template void slice(const Topology&, const Side<float>&, const Table<float>&, const Channels&, bool,
                     float*);
 template void slice(const Topology&, const Side<double>&, const Table<double>&, const Channels&,

@@ -2,15 +2,14 @@
 // then added to their vertices.
 #include "common/runtime.h"
 #include "lattice/cpu/layout.h"
-#include "lattice/cpu/lookahead.h"
-#include "lattice/cpu/row.h"
+#include "lattice/cpu/steps.h"
 
 namespace torchops::lattice {
 namespace {
 
 template <class T, int Width>
-void splat_chunk(const Stencil<T>& stencil, const Lookahead& lookahead, const T* rows,
-                 T* __restrict table) {
+void splat_rows(const Stencil<T>& stencil, const Lookahead& lookahead, const T* rows,
+                T* __restrict table) {
   using Values = Row<T, Width>;
   for (int point = 0; point < stencil.count; ++point) {
     lookahead.fetch(point);
@@ -23,21 +22,12 @@ void splat_chunk(const Stencil<T>& stencil, const Lookahead& lookahead, const T*
   }
 }
 
-template <class T>
-void apply_gain(const T* __restrict gain, Stencil<T>& stencil) {
-  for (int corner = 0; corner < stencil.corners; ++corner) {
-    for (int point = 0; point < stencil.count; ++point) {
-      stencil.weights[corner][point] *= gain[point];
-    }
-  }
-}
-
 template <class T, int Width>
-void merge_spills(const Schedule& schedule, int64_t spill_base, int begin, int end, T* table) {
+void merge_spills(const Schedule& schedule, int64_t spill_base, int task, T* table) {
   using Values = Row<T, Width>;
   constexpr int kAhead = 8;
-  const int32_t last = schedule.first_merge[end];
-  for (int32_t index = schedule.first_merge[begin]; index < last; ++index) {
+  const int32_t last = schedule.first_merge[task + 1];
+  for (int32_t index = schedule.first_merge[task]; index < last; ++index) {
     const int32_t upcoming = schedule.merge_order[std::min(index + kAhead, last - 1)];
     Values::prefetch(table, spill_base + upcoming);
     Values::prefetch(table, schedule.spill_vertices[upcoming]);
@@ -54,53 +44,73 @@ int64_t table_rows(const Topology& topology) {
 }
 
 template <class T>
-void splat(const Topology& topology, const Side<T>& side, const PointRows<T>& rows, const T* gain,
-           const Table<T>& table) {
-  const Tiling tiling(topology);
+void clear_tile(const Topology& topology, int64_t tile, int width, T* table) {
   const Schedule schedule(topology);
-  const int64_t points = topology.points[side.index];
+  const auto clear = [&](int64_t begin, int64_t end) {
+    std::fill(table + begin * width, table + end * width, 0);
+  };
   const int64_t spill_base = topology.vertices + 1;
-  const int64_t width = table.width;
-  const int64_t group_size = table_rows(topology) * width;
+  clear(schedule.first_vertex[tile], schedule.first_vertex[tile + 1]);
+  clear(spill_base + schedule.first_spill[tile], spill_base + schedule.first_spill[tile + 1]);
+}
+
+template <class T>
+void splat_chunk(const Stencil<T>& stencil, const Lookahead& lookahead, const T* rows, int width,
+                 T* table) {
+  visit_width<T>(width,
+                 [&]<int Width>() { splat_rows<T, Width>(stencil, lookahead, rows, table); });
+}
+
+template <class T>
+void finish_splat(const Topology& topology, const Table<T>& table) {
+  const Schedule schedule(topology);
+  const int64_t group_size = table_rows(topology) * table.width;
   for (int64_t group = 0; group < table.groups; ++group) {
-    std::fill_n(table.values + group * group_size, width, 0);
+    std::fill_n(table.values + group * group_size, table.width, 0);
   }
-
-  parallel_tasks(table.groups * tiling.size(), [&](int64_t task) {
-    const int64_t group = task / tiling.size();
-    const int64_t index = task % tiling.size();
-    T* values = table.values + group * group_size;
-    std::fill(values + schedule.first_vertex[index] * width,
-              values + schedule.first_vertex[index + 1] * width, 0);
-    std::fill(values + (spill_base + schedule.first_spill[index]) * width,
-              values + (spill_base + schedule.first_spill[index + 1]) * width, 0);
-    const Tile tile = tiling[index];
-    if (tile.side != side.index) return;
-    Lookahead lookahead;
-    lookahead.add(topology, side, tile.item);
-    lookahead.add(rows.data, group * topology.items + tile.item);
-    tile.for_each_chunk([&](const Chunk& chunk) {
-      lookahead.follow(chunk);
-      alignas(64) T chunk_rows[kChunk * kMaxWidth<T>];
-      load_rows(rows, group * topology.items + tile.item, points, chunk, width, chunk_rows);
-      Stencil<T> stencil(topology, side, chunk);
-      if (gain) apply_gain(gain + tile.item * points + chunk.begin, stencil);
-      visit_width<T>(width, [&]<int Width>() {
-        splat_chunk<T, Width>(stencil, lookahead, chunk_rows, values);
-      });
-    });
-  });
-
   if (schedule.spills == 0) return;
   parallel_tasks(table.groups * Schedule::kMergeTasks, [&](int64_t task) {
     T* values = table.values + task / Schedule::kMergeTasks * group_size;
-    const int range = task % Schedule::kMergeTasks;
-    visit_width<T>(width, [&]<int Width>() {
-      merge_spills<T, Width>(schedule, spill_base, range, range + 1, values);
+    visit_width<T>(table.width, [&]<int Width>() {
+      merge_spills<T, Width>(schedule, topology.vertices + 1, task % Schedule::kMergeTasks, values);
     });
   });
 }
 
+template <class T>
+void splat(const Topology& topology, const Side<T>& side, const PointRows<T>& rows, const T* gain,
+           const Table<T>& table) {
+  const Tiling tiling(topology);
+  const int64_t points = topology.points[side.index];
+  const int64_t group_size = table_rows(topology) * table.width;
+  parallel_tasks(table.groups * tiling.size(), [&](int64_t task) {
+    const int64_t group = task / tiling.size();
+    T* values = table.values + group * group_size;
+    clear_tile(topology, task % tiling.size(), table.width, values);
+    const Tile tile = tiling[task % tiling.size()];
+    if (tile.side != side.index) return;
+    const int64_t batch = group * topology.items + tile.item;
+    Lookahead lookahead;
+    lookahead.add(topology, side, tile.item);
+    lookahead.add(rows.data, batch);
+    tile.for_each_chunk([&](const Chunk& chunk) {
+      lookahead.follow(chunk);
+      alignas(64) T chunk_rows[kChunk * kMaxWidth<T>];
+      load_rows(rows, batch, points, chunk, table.width, chunk_rows);
+      Stencil<T> stencil(topology, side, chunk);
+      if (gain) stencil.multiply(gain + tile.item * points + chunk.begin);
+      splat_chunk(stencil, lookahead, chunk_rows, table.width, values);
+    });
+  });
+  finish_splat(topology, table);
+}
+
+template void clear_tile(const Topology&, int64_t, int, float*);
+template void clear_tile(const Topology&, int64_t, int, double*);
+template void splat_chunk(const Stencil<float>&, const Lookahead&, const float*, int, float*);
+template void splat_chunk(const Stencil<double>&, const Lookahead&, const double*, int, double*);
+template void finish_splat(const Topology&, const Table<float>&);
+template void finish_splat(const Topology&, const Table<double>&);
 template void splat(const Topology&, const Side<float>&, const PointRows<float>&, const float*,
                     const Table<float>&);
 template void splat(const Topology&, const Side<double>&, const PointRows<double>&, const double*,

@@ -77,12 +77,13 @@ void through_normalizer(const Stencil<T>& stencil, const Lines<T>& normalizers,
   }
   for (int point = 0; point < kChunk; ++point) {
     gain[point] = reciprocal_or_zero(gain[point]);
-    product[point] *= gain[point];
+    product[point] = gain[point] > 0 ? product[point] * gain[point] : 0;
   }
   for (int corner = 0; corner < stencil.corners; ++corner) {
     for (int point = 0; point < kChunk; ++point) {
       T& dot = dots.values[corner][point];
-      dot = (dot + product[point] * normalizers.values[corner][point]) * gain[point];
+      const T gradient = (dot + product[point] * normalizers.values[corner][point]) * gain[point];
+      dot = gain[point] > 0 ? gradient : 0;
     }
   }
   std::copy_n(product, stencil.count, normalizer_cotangent);

@@ -44,6 +44,7 @@ __device__ __forceinline__ T add_group(const Point<T>& point, const T* own_row,
     product -= weight * dot;
   }
   const T gain = reciprocal_or_zero(normalizer);
+  if (normalize && gain == 0) return 0;
   product *= gain;
   for (int corner = 0; corner <= point.dims; ++corner) {
     gradient[corner] +=

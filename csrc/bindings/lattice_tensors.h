@@ -1,0 +1,88 @@
+// Tensors as the lattice's kernels see them.
+#pragma once
+
+#include <algorithm>
+#include <stdexcept>
+
+#include "bindings/tensors.h"
+#include "lattice/kernels.h"
+
+namespace torchops::lattice {
+
+using OptionalTensor = std::optional<Tensor>;
+
+inline void require(bool condition, const char* message) {
+  if (!condition) throw std::invalid_argument(message);
+}
+
+inline int64_t point_count(const Tensor& tensor) {
+  const auto sizes = tensor.sizes();
+  int64_t count = 1;
+  for (size_t axis = 2; axis < sizes.size(); ++axis) {
+    count *= sizes[axis];
+  }
+  return count;
+}
+
+// The shape (batch, channels, *S), with S from `like`.
+inline Shape shape_like(const Tensor& like, int64_t batch, int64_t channels) {
+  Shape shape = shape_of(like);
+  shape[0] = batch;
+  shape[1] = channels;
+  return shape;
+}
+
+// A tensor seen as (batch, channels, points). It is copied only if its points have no one stride.
+struct ChannelsOf {
+  Tensor tensor;
+  Channels view;
+
+  explicit ChannelsOf(const Tensor& source)
+      : tensor(source.dim() == 3 ? source : torch::stable::flatten(source, 2, -1)) {
+    require(tensor.size(1) <= INT32_MAX, "the number of channels must be below 2^31");
+    view = {const_cast<void*>(tensor.const_data_ptr()),
+            float_dtype(tensor),
+            static_cast<int>(tensor.size(1)),
+            tensor.stride(0),
+            tensor.stride(1),
+            tensor.stride(2)};
+  }
+};
+
+inline Tensor allocate_channels(const Shape& shape, ScalarType type, bool channels_last) {
+  if (!channels_last) return allocate(shape, type);
+  Shape strides(shape.size(), 1);
+  int64_t stride = std::max<int64_t>(shape[1], 1);
+  for (size_t axis = shape.size() - 1; axis >= 2; --axis) {
+    strides[axis] = stride;
+    stride *= std::max<int64_t>(shape[axis], 1);
+  }
+  strides[0] = stride;
+  return allocate(shape, strides, type);
+}
+
+inline Tensor dense(const Tensor& tensor) {
+  return tensor.is_contiguous() ? tensor : torch::stable::contiguous(tensor);
+}
+
+// A built lattice, from its points' weights and the number of queries in each item.
+inline Topology topology_of(const Tensor& weights, int64_t queries, const Tensor& corners,
+                            const Tensor& neighbors, const Tensor& schedule) {
+  const char* mismatch = "the lattice's tensors do not belong together";
+  require(weights.dim() >= 3 && weights.size(1) >= 2 && weights.size(1) <= kMaxCorners, mismatch);
+  const int dims = weights.size(1) - 1;
+  const auto array = [](const Tensor& tensor) {
+    return const_cast<int32_t*>(pointer<const int32_t>(tensor));
+  };
+  const Topology topology{dims,
+                          weights.size(0),
+                          {point_count(weights), queries},
+                          neighbors.numel() / (2 * (dims + 1)) - 1,
+                          array(corners),
+                          array(neighbors),
+                          array(schedule)};
+  require(corners.numel() == topology.corner_count(), mismatch);
+  return topology;
+}
+
+}  // namespace torchops::lattice

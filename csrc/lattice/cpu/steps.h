@@ -1,0 +1,27 @@
+// The steps inside splat and slice, for kernels that fuse them with other work. `table` is one
+// group's values, and `rows` is (kChunk, width).
+#pragma once
+
+#include "lattice/cpu/lookahead.h"
+#include "lattice/cpu/row.h"
+
+namespace torchops::lattice {
+
+// Zeroes the rows that one tile splats into.
+template <class T>
+void clear_tile(const Topology& topology, int64_t tile, int width, T* table);
+
+template <class T>
+void splat_chunk(const Stencil<T>& stencil, const Lookahead& lookahead, const T* rows, int width,
+                 T* table);
+
+// Once every tile has splatted: adds the spill rows to their vertices, and zeroes row 0.
+template <class T>
+void finish_splat(const Topology& topology, const Table<T>& table);
+
+// Normalises unless `gains` is null, which then receives kChunk reciprocals.
+template <class T>
+void slice_chunk(const Stencil<T>& stencil, const Lookahead& lookahead, const T* table, int width,
+                 T* rows, T* gains);
+
+}  // namespace torchops::lattice

@@ -1,0 +1,121 @@
+"""Sigmas and spacings: checking them, and keeping them in a Module."""
+
+import math
+from collections.abc import Sequence
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchops.lattice._route import compute_dtype
+
+# One number, or one per axis or channel.
+Scales = float | Sequence[float] | Sequence[Tensor] | Tensor
+
+
+def _checked_number(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, (int, float, Real)):
+        raise TypeError(
+            f"{name} must be a number, a sequence of numbers or a tensor, "
+            f"got {type(value).__name__}"
+        )
+    if not float(value) > 0:
+        raise ValueError(f"{name} must be positive, got {value}")
+    return float(value)
+
+
+def checked_scales(name: str, scales: Any) -> float | tuple[float, ...] | Tensor:
+    """Checks all that can be checked without reading a tensor's values."""
+    if isinstance(scales, Tensor):
+        if scales.dtype == torch.bool or scales.is_complex():
+            raise TypeError(f"{name} must hold real numbers, got {scales.dtype}")
+        if scales.dim() > 1:
+            raise ValueError(f"{name} must have at most one axis, got {tuple(scales.shape)}")
+        return scales
+    if not isinstance(scales, (int, float, list, tuple)) and hasattr(scales, "tolist"):
+        scales = scales.tolist()  # from NumPy
+    if not isinstance(scales, (list, tuple)):
+        return _checked_number(name, scales)
+    tensors = [value for value in scales if isinstance(value, Tensor)]
+    if not tensors:
+        return tuple(_checked_number(name, value) for value in scales)
+    dtype, device = compute_dtype(*tensors), tensors[0].device
+    pieces = [checked_scales(name, value) for value in scales]
+    return torch.cat([torch.as_tensor(p, dtype=dtype, device=device).reshape(-1) for p in pieces])
+
+
+def per_axis(name: str, scales: Scales, count: int, unit: str, like: Tensor) -> Tensor:
+    values = checked_scales(name, scales)
+    if isinstance(values, Tensor):
+        # The build refuses NaN, and the cause is named then, so the device is not waited for here.
+        values = values.to(like)
+        values = torch.where(values > 0, values, math.nan)
+    elif isinstance(values, float):
+        values = like.new_ones(()) * values  # Unlike a constant, this needs no recompile to change.
+    else:
+        values = like.new_tensor(values)
+    if values.numel() != 1 and values.numel() != count:
+        raise ValueError(f"{name} must have 1 value or {count}, one per {unit}, got {len(values)}")
+    return values.reshape(-1).expand(count)
+
+
+class Sigma:
+    """A Module's sigma. A learned one is the parameter `log_<name>`, so that it stays positive."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, module: Any, owner: type | None = None) -> Any:
+        if module is None:
+            return self
+        logarithm = getattr(module, f"log_{self.name}", None)
+        if logarithm is None:
+            return getattr(module, f"_{self.name}")
+        return logarithm.to(compute_dtype(logarithm)).exp()
+
+    def __set__(self, module: nn.Module, sigma: Scales) -> None:
+        logarithm = getattr(module, f"log_{self.name}", None)
+        if logarithm is None:
+            register_sigma(module, self.name, sigma, learnable=False)
+        else:
+            logarithm.detach().copy_(_logarithm(_checked_sigma(self.name, sigma)))
+
+
+def _checked_sigma(name: str, sigma: Scales) -> float | tuple[float, ...] | Tensor:
+    if isinstance(sigma, (list, tuple)) and any(isinstance(value, Tensor) for value in sigma):
+        raise TypeError(f"{name} must be numbers or one tensor in a Module, got a list of tensors")
+    values = checked_scales(name, sigma)
+    if isinstance(values, Tensor) and not (values > 0).all():
+        raise ValueError(f"{name} must be positive, got {values.tolist()}")
+    return values
+
+
+def _logarithm(values: Any) -> Tensor:
+    return (torch.as_tensor(values).detach() * 1.0).log()
+
+
+def register_sigma(module: nn.Module, name: str, sigma: Scales, learnable: bool) -> None:
+    values = _checked_sigma(name, sigma)
+    if learnable:
+        module.register_parameter(f"log_{name}", nn.Parameter(_logarithm(values)))
+    else:
+        keep_as_given(module, f"_{name}", values)
+
+
+def keep_as_given(module: nn.Module, name: str, value: Any) -> None:
+    """A tensor follows the Module to other devices, and a Parameter stays one."""
+    if hasattr(module, name):
+        delattr(module, name)
+    if isinstance(value, Tensor) and not isinstance(value, nn.Parameter):
+        module.register_buffer(name, value)
+    else:
+        setattr(module, name, value)
+
+
+def describe(scales: Scales) -> str:
+    values = torch.as_tensor(scales)
+    if values.is_meta or values.dim() > 1:
+        return "..."
+    text = ", ".join(f"{value:.4g}" for value in values.reshape(-1).tolist())
+    return text if values.numel() == 1 else f"({text})"
