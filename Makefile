@@ -18,7 +18,7 @@ demo: install
 test: install
 	$(PYTEST) -m "not slow"
 
-test-slow: install
+test-slow: $(VENV)/extra-peers
 	$(PYTEST) -m slow
 
 test-all: test test-slow check-cuda
@@ -38,8 +38,8 @@ lint: $(VENV)/extra-lint
 	$(BIN)/lint-imports
 	find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' | xargs $(BIN)/clang-format --dry-run -Werror
 
-bench: $(VENV)/extra-bench
-	$(BIN)/python benchmarks/lattice_cpu.py
+bench: $(VENV)/extra-peers
+	for script in benchmarks/*_cpu.py; do $(BIN)/python $$script || exit; done
 
 install: $(VENV)/installed
 

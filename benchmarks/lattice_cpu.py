@@ -1,17 +1,15 @@
 """The normalised filter on a CPU, beside pydensecrf: time, memory and accuracy."""
 
 import argparse
-import ctypes
-import multiprocessing
 import statistics
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from lattice_cases import Case, cases, coordinates, load_photo
 from pydensecrf import densecrf
+from resident import in_fresh_process, peak_resident_mib
 from timing import describe, print_table, time_cpu
 from torch import Tensor
 
@@ -83,11 +81,6 @@ def least_bytes(case: Case, vertices: int) -> int:
     return 2 * points * (4 * case.channels + 8 * corners) + 8 * vertices * corners
 
 
-def resident_mib(field: str) -> float:
-    lines = Path("/proc/self/status").read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith(field)) / 1024
-
-
 def peak_mib(photo: str, index: int, contender: str) -> float:
     """How far one call raises the resident memory of a fresh process, its result included."""
     case = list(cases(photo))[index]
@@ -95,14 +88,9 @@ def peak_mib(photo: str, index: int, contender: str) -> float:
     torchops.permutohedral_filter(data[..., :8], case.pos[..., :8])  # loads the code
     peer = Peer(case)
     peer.state = peer.crf.startInference()
-    ctypes.CDLL(None).malloc_trim(0)
-    Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
-    before = resident_mib("VmRSS")
     if contender == "peer":
-        peer.build_and_step()
-    else:
-        torchops.permutohedral_filter(data, case.pos, True)
-    return resident_mib("VmHWM") - before
+        return peak_resident_mib(peer.build_and_step)
+    return peak_resident_mib(lambda: torchops.permutohedral_filter(data, case.pos, True))
 
 
 def report_time(photo: str, repeats: int) -> None:
@@ -125,13 +113,12 @@ def report_time(photo: str, repeats: int) -> None:
 
 
 def report_memory(photo: str) -> None:
-    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-        rows = (
-            [case.name, case.channels]
-            + [pool.apply(peak_mib, (photo, index, name)) for name in ("peer", "ours")]
-            for index, case in enumerate(cases(photo))
-        )
-        print_table("Peak memory, MiB", ["Case", "C", "pydensecrf", "torchops"], rows)
+    rows = (
+        [case.name, case.channels]
+        + [in_fresh_process(peak_mib, photo, index, name) for name in ("peer", "ours")]
+        for index, case in enumerate(cases(photo))
+    )
+    print_table("Peak memory, MiB", ["Case", "C", "pydensecrf", "torchops"], rows)
 
 
 def errors(image: Tensor, pos: Tensor) -> list[float]:

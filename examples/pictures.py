@@ -11,6 +11,7 @@ from torch import Tensor
 
 CAPTION_HEIGHT = 28
 GAP = 6
+MAX_CLASSES = 64
 
 
 def open_picture(path: Path) -> Image.Image:
@@ -25,7 +26,7 @@ def open_picture(path: Path) -> Image.Image:
 def load_photo(path: Path | None, sample: str) -> Tensor:
     """(1, 3, H, W) in 0..1: the file, or else one of scikit-image's sample photos."""
     if path is None:
-        return from_pixels(getattr(samples, sample)() / 255)
+        return from_pixels(np.atleast_3d(getattr(samples, sample)()) / 255).expand(1, 3, -1, -1)
     picture = open_picture(path)
     if picture.mode.startswith(("I", "F")):  # Grey in 16 bits or more, which `convert` would clip.
         grey = np.nan_to_num(np.asarray(picture, dtype=np.float64), posinf=0, neginf=0)
@@ -34,6 +35,26 @@ def load_photo(path: Path | None, sample: str) -> Tensor:
     backdrop = Image.new("RGBA", picture.size, "white")
     flattened = Image.alpha_composite(backdrop, picture.convert("RGBA"))
     return from_pixels(np.asarray(flattened.convert("RGB")) / 255)
+
+
+def load_labels(path: Path) -> Tensor:
+    """(1, H, W) class numbers: one for each value or colour in the picture, in ascending order."""
+    picture = open_picture(path)
+    if path.suffix.lower() in (".jpg", ".jpeg"):  # Compression smears values, so only two survive.
+        grey = np.asarray(picture.convert("L"), dtype=np.int64)
+        return torch.from_numpy(grey > (grey.min() + grey.max()) / 2).long()[None]
+    pixels = np.asarray(picture).reshape(picture.height * picture.width, -1)
+    values, labels = np.unique(pixels, axis=0, return_inverse=True)
+    if len(values) > MAX_CLASSES:
+        raise SystemExit(f"{path} has {len(values)} different values, too many for a mask")
+    return torch.from_numpy(labels).view(1, picture.height, picture.width)
+
+
+def outline(photo: Tensor, labels: Tensor) -> Tensor:
+    """The photo with the boundaries of (1, H, W) labels drawn on it."""
+    values = labels[None].float()
+    on_boundary = torch.max_pool2d(values, 3, 1, 1) != -torch.max_pool2d(-values, 3, 1, 1)
+    return torch.where(on_boundary, torch.tensor([1.0, 0.8, 0.0]).view(3, 1, 1), photo)
 
 
 def from_pixels(pixels: np.ndarray) -> Tensor:

@@ -1,6 +1,10 @@
 """A fast, differentiable permutohedral filter and fused losses for PyTorch."""
 
 from torchops._info import __version__, info
+from torchops.crf._dense_crf import DenseCRF, dense_crf
+from torchops.crf._logits import logits_from_labels
+from torchops.crf._loss import DenseCRFLoss, dense_crf_loss
+from torchops.crf._mean_field import mean_field
 from torchops.criterion._scale_grad import ScaleGradFunction, scale_grad
 from torchops.criterion._scaled_criterion import ScaledCriterion
 from torchops.lattice._bilateral import BilateralFilter, bilateral_filter
@@ -20,6 +24,8 @@ from torchops.logits._softmax import SoftmaxActivation, SoftmaxFunction, log_sof
 __all__ = [
     "BilateralFilter",
     "CrossEntropyLoss",
+    "DenseCRF",
+    "DenseCRFLoss",
     "Lattice",
     "PermutohedralFilter",
     "PermutohedralFunction",
@@ -31,8 +37,12 @@ __all__ = [
     "__version__",
     "bilateral_filter",
     "cross_entropy",
+    "dense_crf",
+    "dense_crf_loss",
     "info",
     "log_softmax",
+    "logits_from_labels",
+    "mean_field",
     "permutohedral_filter",
     "scale_grad",
     "softmax",

@@ -1,0 +1,129 @@
+"""Dense CRF inference on a CPU beside pydensecrf, builds included."""
+
+import argparse
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from lattice_cases import ellipsoids, load_photo
+from pydensecrf import densecrf as peer
+from resident import in_fresh_process, peak_resident_mib
+from timing import describe, print_table, time_cpu
+
+import torchops
+from torchops.compat.pydensecrf import densecrf as drop_in
+from torchops.compat.pydensecrf import utils
+
+# smooth_sigma, smooth_weight, sigma_spatial, sigma_color, weight
+DEEPLAB = 1, 3, 67, 3, 4
+PYDENSECRF_EXAMPLE = 3, 3, 80, 13, 10
+LOCAL = 1, 1, 5, 10, 3
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    classes: int = 21
+    iterations: int = 5
+    batch: int = 1
+    parameters: tuple[int, ...] = DEEPLAB
+    is_volume: bool = False
+
+
+CASES = [
+    Case("21 classes"),
+    Case("21 classes, pydensecrf's example values", parameters=PYDENSECRF_EXAMPLE),
+    Case("2 classes", classes=2),
+    Case("81 classes", classes=81),
+    Case("171 classes", classes=171),
+    Case("10 iterations", iterations=10),
+    Case("A batch of 4", batch=4),
+    Case("96³ volume, 4 classes", classes=4, parameters=LOCAL, is_volume=True),
+]
+
+
+def contenders(case: Case) -> dict[str, Callable[[], Any]]:
+    image = (ellipsoids() if case.is_volume else load_photo("astronaut")).clamp(0, 255).byte()
+    image = image.repeat_interleave(case.batch, dim=0)
+    shape = image.shape[2:]
+    coarse = torch.randn(
+        case.batch, case.classes, *[8] * len(shape), generator=torch.Generator().manual_seed(0)
+    )
+    logits = F.interpolate(2 * coarse, shape, mode="trilinear" if case.is_volume else "bilinear")
+    energies = (-logits.flatten(2)).numpy()
+    pixels = image.movedim(1, -1).contiguous().numpy()
+    smooth_sigma, smooth_weight, sigma_spatial, sigma_color, weight = case.parameters
+    names = "smooth_sigma", "smooth_weight", "sigma_spatial", "sigma_color", "weight"
+    options = dict(zip(names, case.parameters, strict=True), iterations=case.iterations)
+
+    def run_item(module: ModuleType, item: int) -> Any:
+        if case.is_volume:
+            crf = module.DenseCRF(shape.numel(), case.classes)
+            crf.addPairwiseEnergy(
+                utils.create_pairwise_gaussian(smooth_sigma, shape), smooth_weight
+            )
+            features = utils.create_pairwise_bilateral(sigma_spatial, sigma_color, pixels[item], 3)
+            crf.addPairwiseEnergy(features, weight)
+        else:
+            crf = module.DenseCRF2D(shape[1], shape[0], case.classes)
+            crf.addPairwiseGaussian(smooth_sigma, smooth_weight)
+            crf.addPairwiseBilateral(sigma_spatial, sigma_color, pixels[item], weight)
+        crf.setUnaryEnergy(energies[item])
+        return crf.inference(case.iterations)
+
+    def training_step() -> Any:
+        module = torchops.DenseCRF(case.classes, **options)
+        loss = torchops.cross_entropy(
+            module(logits.detach().requires_grad_(), image), logits.argmax(1)
+        )
+        return loss.backward()
+
+    return {
+        "pydensecrf": lambda: [run_item(peer, item) for item in range(case.batch)],
+        "dense_crf": lambda: torchops.dense_crf(logits, image, **options),
+        "drop-in": lambda: [run_item(drop_in, item) for item in range(case.batch)],
+        "training": training_step,
+    }
+
+
+def peak_mib(case: Case, name: str) -> float:
+    torchops.dense_crf(torch.zeros(1, 2, 8, 8), torch.zeros(1, 3, 8, 8).byte())  # loads the code
+    return peak_resident_mib(contenders(case)[name])
+
+
+def measure(case: Case) -> list[object]:
+    functions = contenders(case)
+    del functions["training"]
+    expected = np.array(functions["pydensecrf"]()[0])
+    assert np.abs(functions["drop-in"]()[0] - expected).mean() < 1e-4
+    # dense_crf's lattice is shifted, so it makes other errors of the same size.
+    labels = functions["dense_crf"]()[0].argmax(0).flatten().numpy()
+    assert np.mean(labels == expected.argmax(0)) > 0.97
+    times = {}
+    for name, function in functions.items():
+        times |= time_cpu({name: function}, repeats=3 if name == "pydensecrf" else 7)
+    gains = [times["pydensecrf"] / times[name] for name in ("dense_crf", "drop-in")]
+    peaks = [in_fresh_process(peak_mib, case, name) for name in functions]
+    return [case.name, *times.values(), *gains, *peaks]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--cases", type=int, default=len(CASES), help="only the first few")
+    options = parser.parse_args()
+    torch.set_num_threads(options.threads)
+    header = ["Case", "pydensecrf, ms", "dense_crf", "Drop-in", "dense_crf's speed-up", "Drop-in's"]
+    header += ["pydensecrf, MiB", "dense_crf", "Drop-in"]
+    print_table(f"Dense CRF on {describe('cpu')}", header, map(measure, CASES[: options.cases]))
+    peak = in_fresh_process(peak_mib, CASES[0], "training")
+    step = time_cpu({"training": contenders(CASES[0])["training"]}, repeats=5)["training"]
+    print(f"\nA training step of DenseCRF on the first case: {step:.0f} ms, {peak:.0f} MiB")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,97 @@
+// A chunk of points with a line of kChunk values per class, so that vectors run across points
+// whatever the number of classes.
+#pragma once
+
+#include "common/cpu/math.h"
+#include "common/runtime.h"
+#include "lattice/cpu/tiling.h"
+
+namespace torchops::crf {
+
+using lattice::kChunk;
+
+template <class T>
+class Scores {
+ public:
+  explicit Scores(int classes) : classes_(classes), values_(int64_t{classes} * kChunk) {
+    std::fill_n(values_.data(), int64_t{classes} * kChunk, 0);
+  }
+
+  // Some of the classes, for the lattice's loads and stores.
+  lattice::Channels channels(int first, int count) const {
+    return {line(first), sizeof(T) == 4 ? DType::kFloat32 : DType::kFloat64, count, 0, kChunk, 1};
+  }
+
+  void load(const T* source, int64_t stride, int count) {
+    for (int label = 0; label < classes_; ++label) {
+      if (count == kChunk) {
+        memcpy(line(label), source + label * stride, kChunk * sizeof(T));
+      } else {
+        std::fill(std::copy_n(source + label * stride, count, line(label)), line(label + 1), 0);
+      }
+    }
+  }
+
+  void store(T* target, int64_t stride, int count) const {
+    for (int label = 0; label < classes_; ++label) {
+      std::copy_n(line(label), count, target + label * stride);
+    }
+  }
+
+  void add(const Scores& messages, const T* compatibility, bool is_matrix) {
+    for (int label = 0; label < classes_; ++label) {
+      alignas(64) T sums[kChunk];
+      std::copy_n(line(label), kChunk, sums);
+      const T* row = compatibility + (is_matrix ? int64_t{label} * classes_ : 0);
+      for (int other = is_matrix ? 0 : label; other < (is_matrix ? classes_ : label + 1); ++other) {
+        const T* message = messages.line(other);
+        for (int point = 0; point < kChunk; ++point) {
+          sums[point] += row[other] * message[point];
+        }
+      }
+      std::copy_n(sums, kChunk, line(label));
+    }
+  }
+
+  // Returns whether the first `count` points have a softmax.
+  bool softmax(bool log, int count) {
+    alignas(64) T totals[kChunk];
+    for (int point = 0; point < count; point += simd::kLanes<Values>) {
+      Values peak = at(0, point);
+      for (int label = 1; label < classes_; ++label) {
+        peak = at(label, point) > peak ? at(label, point) : peak;
+      }
+      Values total{};
+      for (int label = 0; label < classes_; ++label) {
+        const Values shifted = at(label, point) - peak;
+        const Values power = simd::Math::exp(shifted);
+        simd::store(line(label) + point, log ? shifted : power);
+        total += power;
+      }
+      simd::store(totals + point, total);
+      const Values factor = log ? simd::Math::log(total) : 1 / total;
+      for (int label = 0; label < classes_; ++label) {
+        const Values value = at(label, point);
+        simd::store(line(label) + point, log ? value - factor : flush(value * factor));
+      }
+    }
+    return std::count_if(totals, totals + count, [](T total) { return total > 0; }) == count;
+  }
+
+ private:
+  using Values = simd::Native<T>;
+
+  // Splatting a smaller probability would make subnormals, which some CPUs handle very slowly.
+  static Values flush(Values probability) {
+    constexpr T kNegligible = sizeof(T) == 4 ? 1e-24 : 1e-280;
+    return probability < kNegligible ? Values{} : probability;
+  }
+
+  T* line(int64_t label) const { return values_.data() + label * kChunk; }
+  Values at(int label, int point) const { return simd::load<Values>(line(label) + point); }
+
+  int classes_;
+  Buffer<T> values_;
+};
+
+}  // namespace torchops::crf

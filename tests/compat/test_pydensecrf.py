@@ -1,0 +1,95 @@
+import doctest
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from tests.external_data import external_folder
+from torchops.compat import rloss
+from torchops.compat.pydensecrf import densecrf, utils
+
+
+@pytest.mark.parametrize("number", [1, 2])
+def test_the_published_pictures(number):
+    folder = external_folder("crf")
+    image, marks, published = (
+        np.asarray(Image.open(folder / f"{name}{number}.png").convert("RGB"))
+        for name in ("im", "anno", "out")
+    )
+    codes = np.array([1, 256, 65536])
+    colors, labels = np.unique(marks @ codes, return_inverse=True)
+    has_unknown = colors[0] == 0
+    colors = colors[1:] if has_unknown else colors
+    crf = densecrf.DenseCRF(labels.size, len(colors))
+    crf.setUnaryEnergy(utils.unary_from_labels(labels, len(colors), 0.7, zero_unsure=has_unknown))
+    crf.addPairwiseEnergy(utils.create_pairwise_gaussian((3, 3), image.shape[:2]), compat=3)
+    crf.addPairwiseEnergy(utils.create_pairwise_bilateral((80, 80), 13, image, chdim=2), compat=10)
+    assert np.mean(colors[crf.inference(5).argmax(0)] == (published @ codes).ravel()) >= 0.999
+
+
+def refine(energy, image):
+    crf = densecrf.DenseCRF2D(5, 4, 3)
+    crf.setUnaryEnergy(energy)
+    crf.addPairwiseBilateral(3, 20, image, 4)
+    return crf.inference(2)
+
+
+def test_it_accepts_arrays_that_pydensecrf_refuses():
+    energy, grey = torch.randn(3, 20).numpy(), torch.randint(60, (4, 5)).byte().numpy()
+    frozen = np.asfortranarray(energy, dtype=np.float64)
+    frozen.flags.writeable = False
+    reversed_twice = grey[::-1].astype(float)[::-1]
+    np.testing.assert_array_equal(refine(frozen, reversed_twice), refine(energy, grey[..., None]))
+
+
+def test_arrays_may_change_once_given():
+    energy, compat = np.zeros((2, 3), np.float32), np.zeros(2, np.float32)
+    crf = densecrf.DenseCRF(3, 2)
+    crf.setUnaryEnergy(energy)
+    crf.addPairwiseEnergy(np.zeros((1, 3)), compat)
+    energy[0] = compat[0] = 9
+    np.testing.assert_array_equal(crf.inference(2), np.full((2, 3), 0.5))
+
+
+IMAGE = np.ones((4, 5, 3), np.uint8)
+MISTAKES = [
+    (lambda crf: crf.addPairwiseGaussian(0, 3), ValueError, "sxy must be positive"),
+    (lambda crf: crf.addPairwiseBilateral(3, 1e-12, IMAGE, 3), ValueError, "srgb.*too large"),
+    (lambda crf: crf.addPairwiseBilateral(3, 3, IMAGE * np.nan, 3), ValueError, "rgbim.*finite"),
+    (
+        lambda crf: crf.addPairwiseBilateral(3, 3, IMAGE.swapaxes(0, 1), 3),
+        ValueError,
+        "width first",
+    ),
+    (lambda crf: crf.addPairwiseGaussian(3, np.ones(2)), ValueError, r"compat.*\(3,\).*got \(2,\)"),
+    (lambda crf: crf.addPairwiseGaussian(3, 3, normalization=7), ValueError, "NormalizationType"),
+    (
+        lambda crf: crf.addPairwiseEnergy(np.ones((2, 19)), 3),
+        ValueError,
+        "features must have shape",
+    ),
+    (
+        lambda crf: crf.addPairwiseEnergy(np.full((2, 20), np.inf), 3),
+        ValueError,
+        "features must be",
+    ),
+    (lambda crf: crf.setUnaryEnergy(np.ones((20, 3))), ValueError, r"\(nlabels, nvar\)"),
+    (lambda crf: crf.setUnaryEnergy(np.full((3, 20), np.nan)), ValueError, "must not hold NaN"),
+    (lambda crf: crf.stepInference([[0.0]], None, None), TypeError, "Q must be a writeable"),
+    (lambda crf: utils.unary_from_labels(np.array([255]), 3, 0.7), IndexError, "holds 255"),
+    (lambda crf: utils.create_pairwise_bilateral((3, 3), 5, IMAGE), ValueError, "chdim=2"),
+]
+
+
+@pytest.mark.parametrize(("call", "error", "message"), MISTAKES)
+def test_mistakes_are_named(call, error, message):
+    with pytest.raises(error, match=message):
+        call(densecrf.DenseCRF2D(5, 4, 3))
+
+
+@pytest.mark.parametrize("module", [densecrf, rloss])
+def test_docstring_examples(module):
+    failed, attempted = doctest.testmod(module)
+    assert attempted > 0
+    assert failed == 0

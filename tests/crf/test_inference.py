@@ -1,0 +1,246 @@
+import math
+import pickle
+
+import pytest
+import torch
+from torch.testing import assert_close
+from torch.utils.data import DataLoader
+
+import torchops
+from tests.crf.oracles import gaussian_matrix, image_positions, lattice_matrix, matrix_mean_field
+from tests.lattice.oracles import pixel_grid
+
+TOLERANCES = {torch.float32: {"rtol": 1e-4, "atol": 1e-4}, torch.float64: {}}
+
+
+def both_paths(function, logits):
+    """Without gradients the CPU runs the fused kernel, and with them the composed steps."""
+    return function(logits.detach()), function(logits.detach().requires_grad_()).detach()
+
+
+@pytest.mark.parametrize("classes", [2, 5, 21, 33, 81])
+@pytest.mark.parametrize("dtype", TOLERANCES)
+def test_mean_field_follows_its_definition(device, classes, dtype):
+    logits = torch.randn(2, classes, 75, device=device, dtype=dtype)
+    positions = [torch.randn(n, d, 75, device=device) for n, d in ((2, 3), (1, 2), (2, 1))]
+    compatibilities = [2.0, torch.randn(classes), torch.randn(classes, classes)]
+    terms = list(zip(positions, compatibilities, strict=True))
+    expected = matrix_mean_field(logits, [(lattice_matrix(p), c) for p, c in terms], 3)
+    for actual in both_paths(lambda x: torchops.mean_field(x, terms, iterations=3), logits):
+        assert_close(actual, expected.to(dtype), **TOLERANCES[dtype])
+
+
+@pytest.mark.parametrize("shape", [(20, 24), (6, 8, 10)])
+def test_dense_crf_is_close_to_the_true_gaussians(device, shape):
+    image = (pixel_grid(*shape)[:, -1:] > 4).to(device) * 100 + torch.randint(
+        8, (2, 1, *shape), device=device
+    )
+    logits = torch.randn(2, 3, *shape, device=device)
+    options = {"sigma_spatial": 6.0, "sigma_color": 10.0, "weight": 2.0, "smooth_weight": 1.0}
+    actual = torchops.dense_crf(logits, image, iterations=5, smooth_sigma=2.0, **options)
+    terms = [
+        (gaussian_matrix(image_positions(image, 6, 10)), 2.0),
+        (gaussian_matrix(image_positions(image[:, :0], 2, 1)), 1.0),
+    ]
+    expected = matrix_mean_field(logits, terms, 5).exp()
+    assert (actual.exp() - expected).abs().mean() < 0.005
+    assert (logits.softmax(1) - expected).abs().mean() > 0.02
+
+
+def test_the_defaults_and_the_spacing(device):
+    image = torch.randint(20, (1, 2, 3, 5, 6), device=device).byte()
+    logits = torch.randn(1, 4, 3, 5, 6, device=device).double()
+    grid = pixel_grid(3, 5, 6).to(device) * torch.tensor([4, 0.5, 1], device=device).view(
+        3, 1, 1, 1
+    )
+    appearance = torch.cat([grid / 67, image.double() / 3], dim=1)
+    expected = matrix_mean_field(
+        logits, [(lattice_matrix(appearance), 4), (lattice_matrix(grid), 3)], 10
+    )
+    assert_close(torchops.dense_crf(logits, image, spacing=(4, 0.5, 1)), expected)
+
+
+# Several tiles with spill rows, a lattice per item and a shared one, and both parities of D.
+@pytest.mark.unemulated
+@pytest.mark.parametrize("masked", [False, True])
+def test_the_fused_kernel_equals_the_differentiable_path(device, masked):
+    image = torch.randint(40, (2, 3, 70, 61), device=device).byte()
+    mask = torch.rand(2, 70, 61, device=device) > 0.2 if masked else None
+    logits = torch.randn(2, 35, 70, 61, device=device).double()
+    assert_close(
+        *both_paths(lambda x: torchops.dense_crf(x, image, iterations=3, mask=mask), logits)
+    )
+
+
+@pytest.mark.parametrize("prebuilt", [False, True])
+def test_masked_points_neither_send_nor_receive(device, prebuilt):
+    logits, pos = torch.randn(2, 1, 3, 40, device=device).double()
+    mask = torch.arange(40, device=device).view(1, 40) < 30
+    logits[..., -1] = math.nan
+    kernel = lattice_matrix(pos)[:, :30, :30] if prebuilt else lattice_matrix(pos[..., :30])
+    source = torchops.Lattice(pos) if prebuilt else pos.masked_fill(~mask, math.nan)
+    refined = matrix_mean_field(logits[..., :30], [(kernel, 2)], 10)
+    expected = torch.cat([refined, logits[..., 30:].log_softmax(1)], dim=2)
+    for actual in both_paths(lambda x: torchops.mean_field(x, [(source, 2)], mask=mask), logits):
+        assert_close(actual, expected, equal_nan=True)
+
+
+def test_one_channel_is_a_binary_logit(device):
+    logits, pos = torch.randn(2, 1, 1, 30, device=device).double()
+    pair = torch.cat([torch.zeros_like(logits), logits], dim=1)
+    logits[..., :2] = torch.tensor([math.inf, -math.inf])
+    pair[0, :, :2] = torch.tensor([[-math.inf, 0], [0, -math.inf]])
+    expected = matrix_mean_field(pair, [(lattice_matrix(pos), 2)], 10).diff(dim=1)
+    for actual in both_paths(lambda x: torchops.mean_field(x, [(pos, 2)]), logits):
+        assert_close(actual, expected)
+
+
+def test_minus_infinity_forbids_a_class(device):
+    logits, pos = torch.randn(2, 1, 3, 30, device=device)
+    logits[:, 0, :10] = -math.inf
+    for actual in both_paths(lambda x: torchops.mean_field(x, [(pos, 5)]), logits):
+        assert torch.equal(actual.isfinite(), logits.isfinite())
+    output = torchops.mean_field(logits.requires_grad_(), [(pos.requires_grad_(), 5)])
+    assert all(g.isfinite().all() for g in torch.autograd.grad(output[:, 1].sum(), (logits, pos)))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_dtype_and_layout_are_kept(device, dtype):
+    image = torch.randint(9, (2, 3, 6, 7), device=device).byte()
+    logits = torch.randn(2, 4, 6, 7, device=device).to(dtype, memory_format=torch.channels_last)
+    expected = torchops.dense_crf(logits.double().contiguous(), image, iterations=2)
+    for actual in both_paths(lambda x: torchops.dense_crf(x, image, iterations=2), logits):
+        assert actual.is_contiguous(memory_format=torch.channels_last)
+        assert_close(actual, expected.to(dtype), rtol=1e-2, atol=1e-3)
+
+
+@pytest.mark.parametrize("shape", [(0, 3, 4, 5), (2, 3, 0, 5), (1, 3, 1, 1)])
+def test_empty_and_tiny_inputs(device, shape):
+    image = torch.zeros(shape, dtype=torch.uint8, device=device)
+    logits = torch.zeros(shape, device=device)
+    for actual in both_paths(lambda x: torchops.dense_crf(x, image), logits):
+        assert_close(actual, logits - math.log(3))
+
+
+def test_no_iterations_or_no_terms_give_the_log_softmax(device):
+    logits, pos = torch.randn(2, 1, 3, 9, device=device)
+    assert_close(torchops.mean_field(logits, [(pos, 1)], iterations=0), logits.log_softmax(1))
+    assert_close(torchops.mean_field(logits, []), logits.log_softmax(1))
+
+
+@pytest.mark.parametrize("values", [[math.nan, 0], [0, math.nan], [math.inf, 0], [-math.inf] * 2])
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_logits_without_a_softmax(device, values, requires_grad):
+    logits, image = torch.zeros(2, 1, 2, 70, device=device)
+    logits[0, :, 69] = torch.tensor(values)
+    for function in (torchops.dense_crf, torchops.dense_crf_loss):
+        with pytest.raises(ValueError, match="logits must not hold NaN"):
+            function(logits.clone().requires_grad_(requires_grad), image.byte())
+
+
+MISTAKES = [
+    ({"sigma_color": 0}, ValueError, "sigma_color must be positive"),
+    ({"sigma_color": 1e-12}, ValueError, "is a sigma too small"),
+    ({"smooth_sigma": torch.tensor(0.0)}, ValueError, "smooth_sigma must be positive"),
+    ({"smooth_sigma": 1e-20}, ValueError, "smooth_sigma must be finite"),
+    ({"image": torch.rand(1, 3, 8, 9)}, ValueError, r"sigma_color must be given.*0\.\.1.*0\.0118"),
+    (
+        {"image": torch.full((1, 3, 8, 9), math.nan), "sigma_color": 1},
+        ValueError,
+        "image must be finite",
+    ),
+    (
+        {"image": torch.ones(1, 3, 16, 18).byte()},
+        ValueError,
+        "logits must have image's spatial shape",
+    ),
+    ({"image": torch.ones(8, 9, 3).byte()}, ValueError, r"channel-first, \(B, C, \*S\)"),
+    ({"image": torch.ones(1, 8, 9, 3).byte()}, ValueError, "channel-first"),
+    ({"logits": torch.ones(1, 0, 8, 9)}, ValueError, "at least one class"),
+    ({"logits": torch.ones(1, 4, 8, 9).long()}, TypeError, "logits must have dtype"),
+    (
+        {"weight": [1, 2, 3]},
+        ValueError,
+        r"weight must be a number, or have shape \(4,\).*got \(3,\)",
+    ),
+    ({"smooth_weight": torch.ones(4, 3)}, ValueError, "smooth_weight must be a number"),
+    ({"weight": math.nan}, ValueError, "weight must be finite"),
+    ({"weight": "4"}, TypeError, "weight must be a number"),
+    ({"iterations": -1}, ValueError, "iterations must be at least 0"),
+    ({"iterations": 2.0}, TypeError, "iterations must be an integer"),
+]
+
+
+@pytest.mark.parametrize(("changes", "error", "message"), MISTAKES)
+def test_mistakes_are_named(changes, error, message):
+    arguments = {"logits": torch.ones(1, 4, 8, 9), "image": torch.ones(1, 3, 8, 9).byte()}
+    with pytest.raises(error, match=message):
+        torchops.dense_crf(**arguments | changes)
+
+
+def test_mistaken_terms_are_named():
+    logits = torch.ones(1, 2, 5)
+    with pytest.raises(TypeError, match="terms must be a list of"):
+        torchops.mean_field(logits, (logits, 1.0))
+    with pytest.raises(ValueError, match=r"terms\[1\]'s spatial shape"):
+        torchops.mean_field(logits, [(logits, 1), (logits[..., :4], 1)])
+    with pytest.raises(ValueError, match="without queries"):
+        torchops.mean_field(logits, [(torchops.Lattice(logits, query=logits), 1)])
+
+
+@pytest.mark.parametrize("learnable", [False, True])
+@pytest.mark.parametrize("weight", [4.0, [1.0, 2.0, 3.0], [[1, 0, 2], [0, 3, 0], [-1, 0, 1]]])
+def test_the_module_starts_as_the_function(device, learnable, weight):
+    module = torchops.DenseCRF(3, learnable=learnable, iterations=2, weight=weight)
+    module = pickle.loads(pickle.dumps(module)).to(device)
+    logits, image = (
+        torch.randn(2, 3, 6, 7, device=device),
+        torch.randint(9, (2, 3, 6, 7), device=device).byte(),
+    )
+    output = module(logits, image)
+    assert_close(
+        output, torchops.dense_crf(logits, image, iterations=2, weight=weight), rtol=1e-4, atol=1e-4
+    )
+    assert len(list(module.parameters())) == 6 * learnable
+    assert "sigma_spatial=67" in repr(module)
+    if learnable:
+        assert all(g.any() for g in torch.autograd.grad(output[:, 0].sum(), module.parameters()))
+    with pytest.raises(ValueError, match="sigma_color must be given"):
+        module(logits, image.float())
+    with pytest.raises(ValueError, match="num_classes=3 channels, got 2"):
+        module(logits[:, :2], image)
+
+
+@pytest.mark.compiles
+def test_inference_compiles(device):
+    logits, image = (
+        torch.randn(2, 3, 6, 7, device=device),
+        torch.randint(9, (2, 3, 6, 7), device=device).byte(),
+    )
+    module = torchops.DenseCRF(3, iterations=2).to(device)
+    compiled = torch.compile(module, fullgraph=True, backend="aot_eager")
+    with torch.no_grad():
+        assert_close(compiled(logits, image), module(logits, image))
+        with pytest.raises(ValueError, match="logits must not hold NaN"):
+            compiled(logits * math.nan, image)
+
+
+def refine_item(item):
+    return torchops.dense_crf(*item, iterations=2)
+
+
+@pytest.mark.parametrize("start_method", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
+def test_inside_dataloader_workers(start_method):
+    items = [
+        (torch.randn(1, 3, 60, 60), torch.randint(50, (1, 3, 60, 60)).byte()) for _ in range(4)
+    ]
+    expected = [refine_item(item) for item in items]
+    loader = DataLoader(
+        items,
+        batch_size=None,
+        collate_fn=refine_item,
+        num_workers=2,
+        timeout=120,
+        multiprocessing_context=start_method,
+    )
+    assert_close(list(loader), expected)

@@ -1,0 +1,46 @@
+"""The lattice of Krähenbühl's densecrf, which pydensecrf and rloss both use, and NumPy's arrays."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchops._checks import check_number
+from torchops.lattice._lattice import Lattice, TransientLattice
+
+
+def as_tensor(name: str, array: Any, copy: bool = False) -> Tensor:
+    """Contiguous float32. It shares the array's memory where it can, unless `copy`."""
+    values = np.asarray(array)
+    if values.dtype.kind not in "biuf":
+        raise TypeError(f"{name} must be an array of real numbers, got dtype {values.dtype}")
+    if copy or not values.flags.writeable:
+        return torch.from_numpy(np.array(values, np.float32, order="C"))
+    return torch.from_numpy(np.asarray(values, np.float32, order="C"))
+
+
+def checked_sigmas(name: str, sigmas: Any, count: int) -> Tensor:
+    values = [check_number(name, sigma) for sigma in np.ravel(sigmas).tolist()]
+    if len(values) not in (1, count):
+        raise ValueError(f"{name} must have 1 value or {count}, got {len(values)}")
+    if not all(value > 0 for value in values):
+        raise ValueError(f"{name} must be positive, got {sigmas}")
+    return torch.tensor(values, dtype=torch.float32, device="cpu").expand(count)
+
+
+def pixel_features(height: int, width: int, sigmas: Tensor) -> Tensor:
+    """(2, H, W): x, then y."""
+    rows, columns = (torch.arange(n, dtype=torch.float32, device="cpu") for n in (height, width))
+    return torch.stack(torch.meshgrid(columns / sigmas[0], rows / sigmas[1], indexing="xy"))
+
+
+def build(description: str, features: Tensor) -> Lattice:
+    """`features` is (B, D, *S), and `description` says what they were made from."""
+    dims = features.shape[1]
+    # Its blur weighs twice as much as ours along each axis.
+    scale = 2.0 ** (dims + 1) / (1 + 2.0**-dims)
+    try:
+        return TransientLattice(features, offset=False, scale=scale)
+    except ValueError as error:
+        raise ValueError(str(error).replace("pos", description, 1)) from None

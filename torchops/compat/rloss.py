@@ -1,0 +1,126 @@
+"""rloss's bilateral filter and dense CRF loss on torchops' kernels. It needs NumPy."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from torchops._checks import check_number, check_tensor
+from torchops.compat._densecrf_lattice import as_tensor, build, checked_sigmas, pixel_features
+from torchops.crf._logits import check_count
+from torchops.lattice._guided import IMAGE_DTYPES
+from torchops.lattice._route import compute_dtype
+
+__all__ = ["DenseCRFLoss", "bilateralfilter", "bilateralfilter_batch"]
+
+
+def _filter(images: Tensor, values: Tensor, sigma_rgb: float, sigma_xy: float) -> Tensor:
+    height, width = images.shape[2:]
+    grid = pixel_features(height, width, checked_sigmas("the spatial sigma", sigma_xy, 2))
+    colors = images / float(checked_sigmas("the colour sigma", sigma_rgb, 1))
+    features = torch.cat([grid.to(images).expand(len(images), -1, -1, -1), colors], dim=1)
+    return build("(xy, images) over their sigmas", features).filter(values)
+
+
+def _unflattened(name: str, array: Any, shape: tuple[int, ...]) -> Tensor:
+    values = as_tensor(name, array)
+    if values.numel() != math.prod(shape):
+        raise ValueError(
+            f"{name} must have {' x '.join(map(str, shape))} values, got {values.numel()}"
+        )
+    return values.view(shape)
+
+
+def bilateralfilter_batch(
+    images: Any,
+    ins: Any,
+    outs: Any,
+    N: int,
+    K: int,
+    H: int,
+    W: int,
+    sigmargb: float,
+    sigmaxy: float,
+) -> None:
+    """Writes the unnormalised filter of ``ins`` over (x, y, r, g, b) into ``outs``.
+
+    ``images`` is a flat ``(N, 3, H, W)`` array, and ``ins`` and ``outs`` are flat ``(N, K, H, W)``.
+    """
+    shape = tuple(
+        check_count(name, size, 0) for name, size in zip("NKHW", (N, K, H, W), strict=True)
+    )
+    guide, values = _unflattened("images", images, (N, 3, H, W)), _unflattened("ins", ins, shape)
+    if not (isinstance(outs, np.ndarray) and outs.flags.writeable and outs.dtype.kind == "f"):
+        raise TypeError("outs must be a writeable float array")
+    if outs.size != values.numel():
+        raise ValueError(f"outs must have as many values as ins, {values.numel()}, got {outs.size}")
+    outs[...] = _filter(guide, values, sigmargb, sigmaxy).numpy().reshape(outs.shape)
+
+
+def bilateralfilter(
+    image: Any, in_: Any, out: Any, H: int, W: int, sigmargb: float, sigmaxy: float
+) -> None:
+    """:func:`bilateralfilter_batch` for one image; the size of ``in_`` gives its channel count."""
+    channels = np.size(in_) // (check_count("H", H, 1) * check_count("W", W, 1))
+    bilateralfilter_batch(image, in_, out, 1, channels, H, W, sigmargb, sigmaxy)
+
+
+class DenseCRFLoss(nn.Module):
+    """rloss's loss, ``-weight * sum(S * K(S)) / N``, of shape ``(1,)``.
+
+    ``forward(images, segmentations, ROIs)`` takes ``(N, 3, H, W)`` images in 0..255,
+    ``(N, K, H, W)`` probabilities and ``(N, H, W)`` regions of interest. It runs on the
+    probabilities' device, and only they get a gradient.
+
+    Example:
+        >>> from torchops.compat import rloss
+        >>> loss = rloss.DenseCRFLoss(2e-9, sigma_rgb=15, sigma_xy=100, scale_factor=0.5)
+        >>> loss(torch.rand(2, 3, 8, 8) * 255, torch.rand(2, 4, 8, 8), torch.ones(2, 8, 8)).shape
+        torch.Size([1])
+    """
+
+    def __init__(
+        self, weight: float, sigma_rgb: float, sigma_xy: float, scale_factor: float
+    ) -> None:
+        super().__init__()
+        for name, value in (
+            ("sigma_rgb", sigma_rgb),
+            ("sigma_xy", sigma_xy),
+            ("scale_factor", scale_factor),
+        ):
+            if not check_number(name, value) > 0:
+                raise ValueError(f"{name} must be positive, got {value}")
+        self.weight = weight
+        self.sigma_rgb = sigma_rgb
+        self.sigma_xy = sigma_xy
+        self.scale_factor = scale_factor
+
+    def forward(self, images: Tensor, segmentations: Tensor, ROIs: Tensor) -> Tensor:
+        check_tensor("images", images, IMAGE_DTYPES)
+        check_tensor("segmentations", segmentations)
+        check_tensor("ROIs", ROIs, (*IMAGE_DTYPES, torch.bool))
+        expected = (*segmentations.shape[:1], *segmentations.shape[2:])
+        if (
+            segmentations.dim() != 4
+            or ROIs.shape != expected
+            or (*images.shape[:1], *images.shape[2:]) != expected
+        ):
+            raise ValueError(
+                "images, segmentations and ROIs must be (N, 3, H, W), (N, K, H, W) and (N, H, W), "
+                f"got {tuple(images.shape)}, {tuple(segmentations.shape)} and {tuple(ROIs.shape)}"
+            )
+        values = segmentations.to(compute_dtype(segmentations))
+        guide, regions = (
+            F.interpolate(tensor.detach().to(values), scale_factor=self.scale_factor)
+            for tensor in (images, ROIs.unsqueeze(1))
+        )
+        values = F.interpolate(values, scale_factor=self.scale_factor, mode="bilinear") * regions
+        filtered = _filter(guide, values, self.sigma_rgb, self.sigma_xy * self.scale_factor)
+        return (-self.weight * (values * filtered).sum() / len(values)).reshape(1)
+
+    def extra_repr(self) -> str:
+        names = ("weight", "sigma_rgb", "sigma_xy", "scale_factor")
+        return ", ".join(f"{name}={getattr(self, name)}" for name in names)

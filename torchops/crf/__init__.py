@@ -1,0 +1,1 @@
+"""Dense CRFs. Their public names are exported by `torchops` itself."""

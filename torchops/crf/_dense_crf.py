@@ -1,0 +1,181 @@
+"""The usual two-kernel dense CRF as a function and a Module."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchops._checks import check_flag
+from torchops.crf._image import checked_image, color_sigma
+from torchops.crf._logits import check_count, check_logits
+from torchops.crf._mean_field import Compatibility, checked_compatibility, refine
+from torchops.lattice._guided import check_guide, guided_lattice
+from torchops.lattice._sigmas import Scales, Sigma, describe, keep_as_given, register_sigma
+
+_UINT8_SIGMA_COLOR = 3.0
+
+
+def dense_crf(
+    logits: Tensor,
+    image: Tensor,
+    *,
+    iterations: int = 10,
+    sigma_spatial: Scales = 67.0,
+    sigma_color: Scales | None = None,
+    weight: Compatibility = 4.0,
+    smooth_sigma: Scales = 1.0,
+    smooth_weight: Compatibility = 3.0,
+    spacing: Scales | None = None,
+    mask: Tensor | None = None,
+) -> Tensor:
+    """Refines a segmentation so that it follows the image's edges. The defaults are DeepLab's.
+
+    It is :func:`mean_field` with two terms: appearance, over position and colour, and smoothness,
+    over position alone. Sigmas and weights may be tensors, which receive gradients.
+
+    Args:
+        logits: ``(B, C, *S)``. One channel is a binary logit. ``-inf`` forbids a class at a point.
+        image: ``(B or 1, G, *S)``, integer or float.
+        iterations: How many mean-field updates to make.
+        sigma_spatial: How far the appearance term reaches, in pixels or the units of ``spacing``.
+        sigma_color: How unlike two colours may be and still attract, in the image's own units.
+            None means 3, and needs a uint8 image.
+        weight: The appearance term's strength: a number, ``(C,)`` or ``(C, C)``.
+        smooth_sigma: How far the smoothness term reaches.
+        smooth_weight: Its strength, like ``weight``.
+        spacing: The voxel size per axis.
+        mask: bool ``(B, *S)``. A False point sends and receives no message.
+
+    Returns:
+        Log-probabilities, or a binary logit, with the shape, dtype and layout of ``logits``.
+
+    Raises:
+        TypeError: An argument has the wrong type or dtype.
+        ValueError: Shapes or devices do not match, a sigma is missing or not positive, the image is
+            not finite, or an unmasked point's logits have no softmax.
+
+    Example:
+        >>> image = torch.tensor([[[0, 0, 0, 0, 99, 99, 99, 99]]], dtype=torch.uint8)
+        >>> logits = torchops.logits_from_labels(torch.tensor([[0, 0, 0, 1, 1, 1, 1, 1]]), 2)
+        >>> torchops.dense_crf(logits, image).argmax(1)
+        tensor([[0, 0, 0, 0, 1, 1, 1, 1]])
+    """
+    guide = checked_image(logits, image, mask)
+    iterations = check_count("iterations", iterations, 0)
+    sigma_color = color_sigma(sigma_color, image, _UINT8_SIGMA_COLOR)
+    appearance_weight = checked_compatibility("weight", weight, logits.shape[1])
+    smoothness_weight = checked_compatibility("smooth_weight", smooth_weight, logits.shape[1])
+    appearance = guided_lattice("image", guide, sigma_spatial, sigma_color, spacing, mask)
+    no_channels = guide.new_empty(1, 0, *guide.shape[2:])
+    smoothness = guided_lattice(
+        "image", no_channels, smooth_sigma, 1.0, spacing, mask, spatial_name="smooth_sigma"
+    )
+    terms = [(smoothness, smoothness_weight), (appearance, appearance_weight)]
+    return refine(logits, terms, iterations, mask)
+
+
+class DenseCRF(nn.Module):
+    """:func:`dense_crf` as a layer, as in CRF-as-RNN. It starts out equal to the function.
+
+    With ``learnable``, its parameters are ``log_sigma_spatial``, ``log_sigma_color`` and
+    ``log_smooth_sigma``, so the sigmas stay positive; ``weight`` and ``smooth_weight``; and
+    ``compatibility``, a ``(C, C)`` matrix that starts as the identity and mixes the classes of both
+    terms. The attributes named like the sigmas read and set them.
+
+    Example:
+        >>> crf = torchops.DenseCRF(3, iterations=2, sigma_color=0.1)
+        >>> crf(torch.randn(2, 3, 16, 16), torch.rand(2, 1, 16, 16))[:, 0].mean().backward()
+        >>> crf.compatibility.grad.shape
+        torch.Size([3, 3])
+    """
+
+    weight: float | Tensor
+    smooth_weight: float | Tensor
+
+    sigma_spatial = Sigma()
+    sigma_color = Sigma()
+    smooth_sigma = Sigma()
+
+    def __init__(
+        self,
+        num_classes: int,
+        *,
+        learnable: bool = True,
+        iterations: int = 10,
+        sigma_spatial: Scales = 67.0,
+        sigma_color: Scales | None = None,
+        weight: Compatibility = 4.0,
+        smooth_sigma: Scales = 1.0,
+        smooth_weight: Compatibility = 3.0,
+    ) -> None:
+        super().__init__()
+        check_flag("learnable", learnable)
+        self.num_classes = check_count("num_classes", num_classes, 1)
+        self.learnable = bool(learnable)
+        self.iterations = check_count("iterations", iterations, 0)
+        self._needs_uint8 = sigma_color is None
+        register_sigma(self, "sigma_spatial", sigma_spatial, learnable)
+        register_sigma(
+            self,
+            "sigma_color",
+            _UINT8_SIGMA_COLOR if sigma_color is None else sigma_color,
+            learnable,
+        )
+        register_sigma(self, "smooth_sigma", smooth_sigma, learnable)
+        for name, given in (("weight", weight), ("smooth_weight", smooth_weight)):
+            value = checked_compatibility(name, given, num_classes)
+            if learnable:
+                value = nn.Parameter(
+                    torch.as_tensor(value).detach().to(torch.get_default_dtype(), copy=True)
+                )
+            elif isinstance(value, Tensor) and not isinstance(given, Tensor):
+                value = value.to(torch.get_default_dtype())
+            keep_as_given(self, name, value)
+        self.compatibility = nn.Parameter(torch.eye(max(num_classes, 2))) if learnable else None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "sigma_color":
+            self._needs_uint8 = False
+
+    def _mixed(self, weight: float | Tensor) -> float | Tensor:
+        if self.compatibility is None:
+            return weight
+        if isinstance(weight, Tensor) and weight.dim() == 2:
+            return (self.compatibility.unsqueeze(2) * weight).sum(1)  # No autocast, unlike `@`.
+        return self.compatibility * weight
+
+    def forward(
+        self,
+        logits: Tensor,
+        image: Tensor,
+        *,
+        spacing: Scales | None = None,
+        mask: Tensor | None = None,
+    ) -> Tensor:
+        check_logits(logits, mask)
+        check_guide("logits", logits, "image", image, mask)
+        if logits.shape[1] != self.num_classes:
+            raise ValueError(
+                f"logits must have num_classes={self.num_classes} channels, got {logits.shape[1]}"
+            )
+        if self._needs_uint8:
+            color_sigma(None, image, _UINT8_SIGMA_COLOR)
+        return dense_crf(
+            logits,
+            image,
+            iterations=self.iterations,
+            sigma_spatial=self.sigma_spatial,
+            sigma_color=self.sigma_color,
+            weight=self._mixed(self.weight),
+            smooth_sigma=self.smooth_sigma,
+            smooth_weight=self._mixed(self.smooth_weight),
+            spacing=spacing,
+            mask=mask,
+        )
+
+    def extra_repr(self) -> str:
+        names = ("sigma_spatial", "sigma_color", "weight", "smooth_sigma", "smooth_weight")
+        values = ", ".join(f"{name}={describe(getattr(self, name))}" for name in names)
+        options = f"learnable={self.learnable}, iterations={self.iterations}"
+        return f"{self.num_classes}, {options}, {values}"

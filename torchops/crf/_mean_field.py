@@ -1,0 +1,141 @@
+"""`mean_field`: a dense CRF with any pairwise terms."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchops._checks import check_number
+from torchops.crf._inference import Term, infer
+from torchops.crf._logits import check_count, check_logits, class_logits
+from torchops.lattice._arguments import check_channel_first, check_same_points
+from torchops.lattice._geometry import presence
+from torchops.lattice._lattice import Lattice, TransientLattice
+from torchops.lattice._route import compute_dtype
+from torchops.logits._softmax import log_softmax
+
+# A number (Potts), (C,) or (C, C).
+Compatibility = float | Sequence[float] | Sequence[Sequence[float]] | Tensor
+
+
+def checked_compatibility(name: str, value: Any, classes: int) -> float | Tensor:
+    """`classes` is the logits' channel count; one channel stands for two classes."""
+    if not isinstance(value, Tensor):
+        if not isinstance(value, (int, float, list, tuple)) and hasattr(value, "tolist"):
+            value = value.tolist()  # from NumPy
+        if not isinstance(value, (list, tuple)):
+            if not abs(check_number(name, value)) < math.inf:
+                raise ValueError(f"{name} must be finite, got {value}")
+            return float(value)
+        try:
+            value = torch.tensor(value, dtype=torch.float64, device="cpu")
+        except (TypeError, ValueError) as error:
+            raise TypeError(f"{name} must be a number, a vector or a matrix: {error}") from None
+    count = max(classes, 2)
+    if value.dtype == torch.bool or value.is_complex():
+        raise TypeError(f"{name} must hold real numbers, got {value.dtype}")
+    if value.shape not in ((), (count,), (count, count), (classes,)):
+        raise ValueError(
+            f"{name} must be a number, or have shape ({count},) or ({count}, {count}) for "
+            f"{count} classes, got {tuple(value.shape)}"
+        )
+    return value  # type: ignore[no-any-return]
+
+
+def _symmetric_term(
+    lattice: Lattice, compatibility: float | Tensor, logits: Tensor, mask: Tensor | None
+) -> Term:
+    """n^-1/2 K n^-1/2, with n = K 1 over the points that are present."""
+    present = presence(lattice._structure.weights)
+    if mask is not None:
+        present = present & mask.unsqueeze(1)
+    normalizer = lattice.filter(present.to(logits.dtype))
+    factor = torch.where(present, normalizer, 1).rsqrt() * present
+    if isinstance(compatibility, Tensor):
+        values = compatibility.to(logits)
+    else:
+        values = logits.new_full((), compatibility)
+    return Term(
+        lattice, factor, factor, values if values.dim() == 2 else values.expand(logits.shape[1])
+    )
+
+
+def refine(
+    logits: Tensor,
+    terms: Sequence[tuple[Lattice, float | Tensor]],
+    iterations: int,
+    mask: Tensor | None,
+) -> Tensor:
+    """`mean_field` on checked arguments."""
+    scores = class_logits(logits, mask)
+    output = infer(scores, [_symmetric_term(*term, scores, mask) for term in terms], iterations)
+    is_binary = logits.shape[1] == 1
+    if is_binary:
+        output = output[:, 1:] - output[:, :1]
+    if mask is not None:
+        own = logits if is_binary else log_softmax(logits, 1, scores.dtype)
+        output = torch.where(mask.unsqueeze(1), output, own)
+    if not is_binary and logits.stride(1) == 1 and output.stride(1) != 1:
+        output = output.movedim(1, -1).contiguous().movedim(-1, 1)
+    return output.to(logits.dtype)
+
+
+def _checked_lattice(name: str, source: Any, logits: Tensor, mask: Tensor | None) -> Lattice:
+    if isinstance(source, Lattice):
+        if source._has_query:
+            raise ValueError(f"{name} must be a Lattice without queries")
+        check_same_points("logits", logits, name, source._structure.ranks)
+        return source
+    check_channel_first(name, source, "D")
+    check_same_points("logits", logits, name, source)
+    return TransientLattice(source.to(compute_dtype(source, logits)), mask=mask)
+
+
+def mean_field(
+    logits: Tensor,
+    terms: Sequence[tuple[Tensor | Lattice, Compatibility]],
+    *,
+    iterations: int = 10,
+    mask: Tensor | None = None,
+) -> Tensor:
+    """Mean-field inference in a dense CRF whose Gaussian kernels you choose.
+
+    From ``Q = softmax(logits)`` it repeats ``Q = softmax(logits + sum(compatibility @ K(Q)))``,
+    where each ``K`` includes the point itself and is normalised symmetrically.
+
+    Args:
+        logits: ``(B, C, *S)``. One channel is a binary logit. ``-inf`` forbids a class at a point.
+        terms: Pairs of positions, ``(B or 1, D, *S)`` or a :class:`Lattice`, and a compatibility: a
+            number (Potts), ``(C,)`` or ``(C, C)``. Positive values attract.
+        iterations: How many updates to make.
+        mask: bool ``(B, *S)``. A False point sends and receives no message.
+
+    Returns:
+        Log-probabilities, or a binary logit, with the shape, dtype and layout of ``logits``.
+
+    Raises:
+        TypeError: An argument has the wrong type or dtype.
+        ValueError: Shapes or devices do not match, a position is not finite, or an unmasked point's
+            logits have no softmax.
+
+    Example:
+        >>> xyz = torch.tensor([[[0.0, 0.1, 0.2, 9.0]]])
+        >>> logits = torch.tensor([[[2.0, -0.5, 2.0, -0.5]]])
+        >>> torchops.mean_field(logits, [(xyz, 3.0)]) > 0
+        tensor([[[ True,  True,  True, False]]])
+    """
+    check_logits(logits, mask)
+    iterations = check_count("iterations", iterations, 0)
+    if not isinstance(terms, (list, tuple)) or not all(
+        isinstance(term, (list, tuple)) and len(term) == 2 for term in terms
+    ):
+        raise TypeError("terms must be a list of (pos or Lattice, compatibility) pairs")
+    checked = []
+    for index, (source, compatibility) in enumerate(terms):
+        values = checked_compatibility(
+            f"terms[{index}]'s compatibility", compatibility, logits.shape[1]
+        )
+        checked.append((_checked_lattice(f"terms[{index}]", source, logits, mask), values))
+    return refine(logits, checked, iterations, mask)
