@@ -133,7 +133,7 @@ class Filter(torch.autograd.Function):
 
     @staticmethod
     def forward(*call: Any) -> Any:
-        return _operators.filter(*call)
+        return _library.run_below_autograd(_operators.filter, *call)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
@@ -162,5 +162,8 @@ _library.register_autograd(_operators.filter, Filter)
 
 
 def run(call: FilterCall) -> Tensor:
-    function = Filter.apply if _library.needs_function(*call[:3]) else _operators.filter
-    return function(*call)[0]  # type: ignore[no-any-return]
+    if _library.needs_function(*call[:3]):
+        output: Tensor = _library.apply(Filter, *call)[0]
+    else:
+        output = _library.run_below_autograd(_operators.filter, *call)[0]
+    return output

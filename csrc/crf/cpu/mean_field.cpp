@@ -73,12 +73,13 @@ class Messenger {
   }
 
   // Makes what was sent ready to be received.
-  void deliver() {
+  void deliver(bool is_last) {
     for (Panel<T>& panel : panels_) {
       const Table<T> table{panel.splatted.data(), groups_, panel.width};
       finish_splat(term_.topology, table);
       blur(term_.topology, table, {panel.blurred.data(), groups_, panel.width}, false, term_.scale);
       if (term_.topology.dims % 2 == 1) std::swap(panel.blurred, panel.splatted);
+      if (is_last) panel.splatted = {};  // makes room for the output
     }
   }
 
@@ -173,7 +174,7 @@ bool run(const MeanField<T>& problem) {
     });
     if (sweep == 0 && !valid) return false;
     for (size_t term = 0; sweep < problem.iterations && term < messengers.size(); ++term) {
-      messengers[term].deliver();
+      messengers[term].deliver(sweep + 1 == problem.iterations);
     }
   }
   return true;

@@ -16,8 +16,9 @@ namespace {
 
 constexpr int64_t kValuesPerTask = 16384;
 constexpr int64_t kCacheBytes = 8 << 20;
-constexpr int64_t kWaveBytesPerThread = 512 << 10;
+constexpr int64_t kWaveBytesPerThread = 1 << 20;
 constexpr int64_t kBlockRows = 512;
+constexpr int64_t kRowsAhead = 32;
 
 template <class T, int Width>
 void blur_rows(const int32_t* next, const int32_t* previous, T scale, int64_t begin, int64_t end,
@@ -26,6 +27,11 @@ void blur_rows(const int32_t* next, const int32_t* previous, T scale, int64_t be
   const T center = scale / 2;
   const T side = scale / 4;
   for (int64_t row = begin; row < end; ++row) {
+    if constexpr (Width * sizeof(T) >= 64) {
+      const int64_t ahead = std::min(row + kRowsAhead, end - 1);
+      Values::prefetch(source, next[ahead]);
+      Values::prefetch(source, previous[ahead]);
+    }
     const Values around = Values::load(source, next[row]) + Values::load(source, previous[row]);
     (Values::load(source, row) * center + around * side).store(target, row);
   }
@@ -35,6 +41,7 @@ template <class T, int Width>
 void fill_spills(const int32_t* vertices, int64_t spill_base, int64_t begin, int64_t end,
                  T* table) {
   for (int64_t spill = begin; spill < end; ++spill) {
+    Row<T, Width>::prefetch(table, vertices[std::min(spill + kRowsAhead, end - 1)]);
     Row<T, Width>::load(table, vertices[spill]).store(table, spill_base + spill);
   }
 }

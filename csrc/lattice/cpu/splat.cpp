@@ -25,7 +25,7 @@ void splat_rows(const Stencil<T>& stencil, const Lookahead& lookahead, const T* 
 template <class T, int Width>
 void merge_spills(const Schedule& schedule, int64_t spill_base, int task, T* table) {
   using Values = Row<T, Width>;
-  constexpr int kAhead = 8;
+  constexpr int kAhead = 16;
   const int32_t last = schedule.first_merge[task + 1];
   for (int32_t index = schedule.first_merge[task]; index < last; ++index) {
     const int32_t upcoming = schedule.merge_order[std::min(index + kAhead, last - 1)];
