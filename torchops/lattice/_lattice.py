@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchops import _library
 from torchops._checks import check_choice, check_flag
 from torchops.lattice import _arguments, _autograd, _geometry, _operators
 from torchops.lattice._route import FilterCall, Structure, compute_dtype
@@ -91,7 +92,7 @@ class Lattice:
         torch.Size([4, 21, 32, 32])
     """
 
-    _pos: Tensor
+    _pos: Tensor | None
     _query: Tensor | None
 
     def __init__(
@@ -105,10 +106,12 @@ class Lattice:
     ) -> None:
         self._build(pos, mask, query, query_mask, pos_grad)
         # Copies, so that a later change in place reaches neither values nor gradients.
-        self._pos = self._pos.clone()
+        self._pos = None if self._pos is None else self._pos.clone()
         self._query = None if self._query is None else self._query.clone()
 
     def __getstate__(self) -> dict[str, Any]:
+        if type(self) is TransientLattice or self._pos is None:
+            raise TypeError("this lattice does not keep its positions, so it cannot be copied")
         # Only the kernels that built a lattice can read it, so it is stored as its arguments.
         weights, query_weights = self._structure.weights, self._structure.query_weights
         return {
@@ -117,8 +120,6 @@ class Lattice:
             "query": None if self._query is None else self._query.detach(),
             "query_mask": None if self._query is None else _geometry.presence(query_weights)[:, 0],
             "pos_grad": "smooth" if self._smooth else "exact",
-            "offset": self._offset,
-            "scale": self._scale,
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -144,7 +145,6 @@ class Lattice:
         )
         self._has_query = query is not None
         self._smooth = pos_grad == "smooth"
-        self._offset = offset
         self._scale = scale
 
     @property
@@ -194,7 +194,7 @@ class Lattice:
 
 
 class TransientLattice(Lattice):
-    """A lattice for use within one call, which need not copy its positions.
+    """A lattice for use within one call, which keeps its positions only for their gradients.
 
     To reproduce other libraries, `offset=False` leaves the lattice on the pixel grid, and `scale`
     replaces the factor applied after a blur of [1/4, 1/2, 1/4] along each axis.
@@ -202,3 +202,5 @@ class TransientLattice(Lattice):
 
     def __init__(self, pos: Tensor, **options: Any) -> None:
         self._build(pos, **options)
+        if not (_library.needs_function(self._pos, self._query) or torch.compiler.is_compiling()):
+            self._pos = self._query = None

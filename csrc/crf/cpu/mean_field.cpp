@@ -4,156 +4,122 @@
 #include "crf/mean_field.h"
 
 #include <atomic>
+#include <span>
 
+#include "crf/cpu/messenger.h"
 #include "crf/cpu/scores.h"
 #include "lattice/cpu/layout.h"
-#include "lattice/cpu/steps.h"
 
 namespace torchops::crf {
 namespace {
 
-using namespace lattice;
+using lattice::kMaxWidth;
+using lattice::Tile;
+using lattice::Tiling;
 
-// The tables of as many classes as one row holds.
+// One thread's pass over one tile of one batch item.
 template <class T>
-struct Panel {
-  int first;
-  int count;
-  int width;
-  int64_t group_size;
-  Buffer<T> blurred;
-  Buffer<T> splatted;
-};
-
-// One term, with its tables.
-template <class T>
-class Messenger {
+class TileSweep {
  public:
-  Messenger(const Term<T>& term, int64_t batch, int classes)
-      : term_(term), side_{kPoints, term.weights}, groups_(batch / term.topology.items) {
-    for (int first = 0; first < classes; first += kMaxWidth<T>) {
-      const int count = std::min(kMaxWidth<T>, classes - first);
-      visit_width<T>(count, [&]<int Width>() {
-        const int64_t size = table_rows(term.topology) * Width;
-        panels_.push_back(
-            {first, count, Width, size, Buffer<T>(groups_ * size), Buffer<T>(groups_ * size)});
-      });
+  TileSweep(const MeanField<T>& problem, const std::vector<Messenger<T>>& messengers, int64_t batch)
+      : problem_(problem),
+        messengers_(messengers),
+        batch_(batch),
+        panels_(plan_panels<T>(problem.classes)),
+        scores_(problem.classes),
+        messages_(problem.classes),
+        stencils_(messengers.size()),
+        lookaheads_(messengers.size()) {
+    for (size_t term = 0; term < messengers.size(); ++term) {
+      messengers[term].look_ahead(batch, lookaheads_[term]);
+      if (!messengers[term].term().is_matrix) diagonal_terms_.push_back(term);
     }
   }
 
-  void look_ahead(int64_t batch, Lookahead& lookahead) const {
-    lookahead.add(term_.topology, side_, item(batch));
+  // Sweep 0 only sends, and the last sweep only receives. Returns whether every softmax exists.
+  bool run(int64_t sweep, const Tile& tile) {
+    const bool is_last = sweep == problem_.iterations;
+    const bool is_given = sweep == 0 && problem_.initial;
+    const int64_t points = problem_.points;
+    const int64_t first = batch_ * problem_.classes * points;
+    const T* source = (is_given ? problem_.initial : problem_.logits) + first;
+    score_lookahead_.add(source, problem_.classes, points);
+    bool valid = true;
+    tile.for_each_chunk([&](const Chunk& chunk) {
+      scores_.load(source + chunk.begin, points, chunk.count);
+      if (sweep > 0) receive(chunk);
+      if (!is_given) valid &= scores_.softmax(is_last && problem_.log, chunk.count);
+      if (is_last) {
+        scores_.store(problem_.output + first + chunk.begin, points, chunk.count);
+      } else {
+        send(chunk, sweep > 0);
+      }
+    });
+    return valid;
   }
-
-  void receive(int64_t batch, const Chunk& chunk, const Lookahead& lookahead, Scores<T>& messages,
-               Scores<T>& scores) const {
-    const Stencil<T> stencil = stencil_of(batch, chunk, term_.receiving);
-    for (const Panel<T>& panel : panels_) {
-      alignas(64) T rows[kChunk * kMaxWidth<T>];
-      slice_chunk<T>(stencil, lookahead, panel.blurred.data() + group(batch) * panel.group_size,
-                     panel.width, rows, nullptr);
-      store_rows(rows, panel.width, {0, 0, chunk.count}, 0,
-                 messages.channels(panel.first, panel.count));
-    }
-    scores.add(messages, term_.compatibility, term_.is_matrix);
-  }
-
-  void clear(int64_t batch, int64_t tile) const {
-    const int64_t index = item(batch) * Tiling(term_.topology).per_item() + tile;
-    for (const Panel<T>& panel : panels_) {
-      clear_tile(term_.topology, index, panel.width, splatted(panel, batch));
-    }
-  }
-
-  // Splats the rows of one panel.
-  void send(int64_t batch, const Chunk& chunk, const Lookahead& lookahead, size_t panel,
-            const T* rows) const {
-    splat_chunk(stencil_of(batch, chunk, term_.sending), lookahead, rows, panels_[panel].width,
-                splatted(panels_[panel], batch));
-  }
-
-  // Makes what was sent ready to be received.
-  void deliver(bool is_last) {
-    for (Panel<T>& panel : panels_) {
-      const Table<T> table{panel.splatted.data(), groups_, panel.width};
-      finish_splat(term_.topology, table);
-      blur(term_.topology, table, {panel.blurred.data(), groups_, panel.width}, false, term_.scale);
-      if (term_.topology.dims % 2 == 1) std::swap(panel.blurred, panel.splatted);
-      if (is_last) panel.splatted = {};  // makes room for the output
-    }
-  }
-
-  const std::vector<Panel<T>>& panels() const { return panels_; }
 
  private:
-  int64_t item(int64_t batch) const { return groups_ > 1 ? 0 : batch; }
-  int64_t group(int64_t batch) const { return groups_ > 1 ? batch : 0; }
-
-  T* splatted(const Panel<T>& panel, int64_t batch) const {
-    return panel.splatted.data() + group(batch) * panel.group_size;
+  // Terms with a diagonal compatibility share one transpose from rows to lines.
+  void receive(const Chunk& chunk) {
+    for (size_t term = 0; term < messengers_.size(); ++term) {
+      const Term<T>& given = messengers_[term].term();
+      lookaheads_[term].follow(chunk);
+      messengers_[term].locate(batch_, chunk, given.receiving, &stencils_[term]);
+      if (given.is_matrix) {
+        gather_messages(chunk, {&term, 1});
+        scores_.add_mixed(messages_, given.compatibility);
+      }
+    }
+    if (diagonal_terms_.empty()) return;
+    gather_messages(chunk, diagonal_terms_);
+    scores_.add(messages_);
   }
 
-  Stencil<T> stencil_of(int64_t batch, const Chunk& chunk, const T* factors) const {
-    Stencil<T> stencil(term_.topology, side_, {item(batch), chunk.begin, chunk.count});
-    stencil.multiply(factors + batch * term_.factor_stride + chunk.begin);
-    return stencil;
+  void gather_messages(const Chunk& chunk, std::span<const size_t> terms) {
+    for (size_t index = 0; index < panels_.size(); ++index) {
+      const Panel& panel = panels_[index];
+      std::fill_n(rows_, kChunk * panel.width, 0);
+      for (const size_t term : terms) {
+        const Lookahead& lookahead = index == 0 ? lookaheads_[term] : no_lookahead_;
+        messengers_[term].receive(batch_, stencils_[term], lookahead, index, rows_);
+      }
+      lattice::store_rows(rows_, panel.width, {0, 0, chunk.count}, 0,
+                          messages_.channels(panel.first, panel.count));
+    }
   }
 
-  Term<T> term_;
-  Side<T> side_;
-  int64_t groups_;
-  std::vector<Panel<T>> panels_;
+  void send(const Chunk& chunk, bool has_received) {
+    for (size_t term = 0; term < messengers_.size(); ++term) {
+      const Term<T>& given = messengers_[term].term();
+      if (has_received && given.sending == given.receiving) continue;
+      messengers_[term].locate(batch_, chunk, given.sending, &stencils_[term]);
+    }
+    score_lookahead_.follow(chunk);
+    for (size_t index = 0; index < panels_.size(); ++index) {
+      const Panel& panel = panels_[index];
+      lattice::load_rows<T>({scores_.channels(panel.first, panel.count)}, 0, kChunk,
+                            {0, 0, chunk.count}, panel.width, rows_);
+      for (size_t term = 0; term < messengers_.size(); ++term) {
+        const bool is_final = index + 1 == panels_.size() && term + 1 == messengers_.size();
+        messengers_[term].send(batch_, stencils_[term], is_final ? score_lookahead_ : no_lookahead_,
+                               index, rows_);
+      }
+    }
+  }
+
+  alignas(64) T rows_[kChunk * kMaxWidth<T>];
+  const MeanField<T>& problem_;
+  const std::vector<Messenger<T>>& messengers_;
+  int64_t batch_;
+  std::vector<Panel> panels_;
+  Scores<T> scores_;
+  Scores<T> messages_;
+  Buffer<Stencil<T>> stencils_;
+  std::vector<Lookahead> lookaheads_;
+  Lookahead score_lookahead_;
+  Lookahead no_lookahead_;
+  std::vector<size_t> diagonal_terms_;
 };
-
-template <class T>
-void send_all(const std::vector<Messenger<T>>& messengers, int64_t batch, const Chunk& chunk,
-              const Lookahead& lookahead, const Scores<T>& scores) {
-  Lookahead nothing;
-  const std::vector<Panel<T>>& panels = messengers[0].panels();
-  for (size_t index = 0; index < panels.size(); ++index) {
-    const Panel<T>& panel = panels[index];
-    alignas(64) T rows[kChunk * kMaxWidth<T>];
-    load_rows<T>({scores.channels(panel.first, panel.count)}, 0, kChunk, {0, 0, chunk.count},
-                 panel.width, rows);
-    for (size_t term = 0; term < messengers.size(); ++term) {
-      messengers[term].send(batch, chunk, index + term == 0 ? lookahead : nothing, index, rows);
-    }
-  }
-}
-
-// Sweep 0 only sends, and the last sweep only receives. Returns whether every softmax exists.
-template <class T>
-bool sweep_tile(const MeanField<T>& problem, const std::vector<Messenger<T>>& messengers,
-                int64_t sweep, int64_t batch, int64_t tile_index, const Tile& tile) {
-  const bool is_last = sweep == problem.iterations;
-  const int64_t first = batch * problem.classes * problem.points;
-  const bool is_given = sweep == 0 && problem.initial;
-  const T* source = (is_given ? problem.initial : problem.logits) + first;
-  Scores<T> scores(problem.classes);
-  Scores<T> messages(problem.classes);
-  Lookahead of_scores;
-  of_scores.add(source, problem.classes, problem.points);
-  std::vector<Lookahead> of_terms(messengers.size());
-  for (size_t term = 0; term < messengers.size(); ++term) {
-    messengers[term].look_ahead(batch, of_terms[term]);
-    if (!is_last) messengers[term].clear(batch, tile_index);
-  }
-
-  bool valid = true;
-  tile.for_each_chunk([&](const Chunk& chunk) {
-    scores.load(source + chunk.begin, problem.points, chunk.count);
-    for (size_t term = 0; sweep > 0 && term < messengers.size(); ++term) {
-      of_terms[term].follow(chunk);
-      messengers[term].receive(batch, chunk, of_terms[term], messages, scores);
-    }
-    if (!is_given) valid &= scores.softmax(is_last && problem.log, chunk.count);
-    if (is_last)
-      return scores.store(problem.output + first + chunk.begin, problem.points, chunk.count);
-    of_scores.follow(chunk);
-    send_all(messengers, batch, chunk, of_scores, scores);
-  });
-  return valid;
-}
 
 }  // namespace
 
@@ -170,7 +136,10 @@ bool run(const MeanField<T>& problem) {
     std::atomic<bool> valid{true};
     parallel_tasks(problem.batch * tiles, [&](int64_t task) {
       const int64_t tile = task % tiles;
-      if (!sweep_tile(problem, messengers, sweep, task / tiles, tile, tiling[tile])) valid = false;
+      for (size_t term = 0; sweep < problem.iterations && term < messengers.size(); ++term) {
+        messengers[term].clear(task / tiles, tile);
+      }
+      if (!TileSweep<T>(problem, messengers, task / tiles).run(sweep, tiling[tile])) valid = false;
     });
     if (sweep == 0 && !valid) return false;
     for (size_t term = 0; sweep < problem.iterations && term < messengers.size(); ++term) {

@@ -38,15 +38,22 @@ class Scores {
     }
   }
 
-  void add(const Scores& messages, const T* compatibility, bool is_matrix) {
-    for (int label = 0; label < classes_; ++label) {
+  void add(const Scores& messages) {
+    T* __restrict sums = line(0);
+    const T* terms = messages.line(0);
+    for (int64_t index = 0; index < int64_t{classes_} * kChunk; ++index) {
+      sums[index] += terms[index];
+    }
+  }
+
+  void add_mixed(const Scores& messages, const T* matrix) {
+    for (int64_t label = 0; label < classes_; ++label) {
       alignas(64) T sums[kChunk];
       std::copy_n(line(label), kChunk, sums);
-      const T* row = compatibility + (is_matrix ? int64_t{label} * classes_ : 0);
-      for (int other = is_matrix ? 0 : label; other < (is_matrix ? classes_ : label + 1); ++other) {
+      for (int other = 0; other < classes_; ++other) {
         const T* message = messages.line(other);
         for (int point = 0; point < kChunk; ++point) {
-          sums[point] += row[other] * message[point];
+          sums[point] += matrix[label * classes_ + other] * message[point];
         }
       }
       std::copy_n(sums, kChunk, line(label));

@@ -7,9 +7,10 @@ namespace torchops::lattice {
 namespace {
 
 // Several points at a time, as far as registers allow: their sums do not wait for each other.
-template <class T, int Width>
-void slice_rows(const Stencil<T>& stencil, const Lookahead& lookahead, const T* table,
-                T* __restrict rows, T* __restrict gains) {
+// Calls finish(point, row) for each.
+template <class T, int Width, class Finish>
+TORCHOPS_INLINE void interpolate(const Stencil<T>& stencil, const Lookahead& lookahead,
+                                 const T* table, Finish finish) {
   using Values = Row<T, Width>;
   constexpr int kTogether = Values::kParts <= 3 ? 4 : 1;
   for (int first = 0; first < stencil.count; first += kTogether) {
@@ -24,22 +25,36 @@ void slice_rows(const Stencil<T>& stencil, const Lookahead& lookahead, const T* 
 #pragma GCC unroll 4
     for (int lane = 0; lane < kTogether; ++lane) {
       lookahead.fetch(first + lane);
-      if (gains) {
-        gains[first + lane] = reciprocal_or_zero(sums[lane].last());
-        sums[lane] = sums[lane] * gains[first + lane];
-      }
-      sums[lane].store(rows, first + lane);
+      finish(first + lane, sums[lane]);
     }
   }
+}
+
+// Normalises unless `gains` is null.
+template <class T, int Width>
+void slice_chunk(const Stencil<T>& stencil, const Lookahead& lookahead, const T* table,
+                 T* __restrict rows, T* __restrict gains) {
+  interpolate<T, Width>(stencil, lookahead, table, [=](int point, Row<T, Width> values) {
+    if (gains) {
+      gains[point] = reciprocal_or_zero(values.last());
+      values = values * gains[point];
+    }
+    values.store(rows, point);
+  });
 }
 
 }  // namespace
 
 template <class T>
-void slice_chunk(const Stencil<T>& stencil, const Lookahead& lookahead, const T* table, int width,
-                 T* rows, T* gains) {
-  visit_width<T>(
-      width, [&]<int Width>() { slice_rows<T, Width>(stencil, lookahead, table, rows, gains); });
+void add_slice(const Stencil<T>& stencil, const Lookahead& lookahead, const T* table, int width,
+               const T* factors, T* rows) {
+  visit_width<T>(width, [&]<int Width>() {
+    using Values = Row<T, Width>;
+    const Values scale = Values::load(factors, 0);
+    interpolate<T, Width>(stencil, lookahead, table, [=](int point, const Values& values) {
+      (Values::load(rows, point) + values * scale).store(rows, point);
+    });
+  });
 }
 
 template <class T>
@@ -60,8 +75,10 @@ void slice(const Topology& topology, const Side<T>& side, const Table<T>& table,
       alignas(64) T gains[kChunk];
       const Stencil<T> stencil(topology, side, chunk);
       lookahead.follow(chunk);
-      slice_chunk(stencil, lookahead, table.values + group * group_size, table.width, rows,
-                  normalize ? gains : nullptr);
+      visit_width<T>(table.width, [&]<int Width>() {
+        slice_chunk<T, Width>(stencil, lookahead, table.values + group * group_size, rows,
+                              normalize ? gains : nullptr);
+      });
       store_rows(rows, table.width, chunk, batch, output);
       if (gain && group == 0) {
         std::copy_n(gains, chunk.count,
@@ -71,10 +88,10 @@ void slice(const Topology& topology, const Side<T>& side, const Table<T>& table,
   });
 }
 
-template void slice_chunk(const Stencil<float>&, const Lookahead&, const float*, int, float*,
-                          float*);
-template void slice_chunk(const Stencil<double>&, const Lookahead&, const double*, int, double*,
-                          double*);
+template void add_slice(const Stencil<float>&, const Lookahead&, const float*, int, const float*,
+                        float*);
+template void add_slice(const Stencil<double>&, const Lookahead&, const double*, int, const double*,
+                        double*);
 template void slice(const Topology&, const Side<float>&, const Table<float>&, const Channels&, bool,
                     float*);
 template void slice(const Topology&, const Side<double>&, const Table<double>&, const Channels&,

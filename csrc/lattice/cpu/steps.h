@@ -19,9 +19,9 @@ void splat_chunk(const Stencil<T>& stencil, const Lookahead& lookahead, const T*
 template <class T>
 void finish_splat(const Topology& topology, const Table<T>& table);
 
-// Normalises unless `gains` is null, which then receives kChunk reciprocals.
+// Adds to `rows`, times one factor per column.
 template <class T>
-void slice_chunk(const Stencil<T>& stencil, const Lookahead& lookahead, const T* table, int width,
-                 T* rows, T* gains);
+void add_slice(const Stencil<T>& stencil, const Lookahead& lookahead, const T* table, int width,
+               const T* factors, T* rows);
 
 }  // namespace torchops::lattice
