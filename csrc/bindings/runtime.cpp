@@ -9,6 +9,7 @@
 #include <string>
 
 #include "bindings/tensors.h"
+#include "common/portable.h"
 
 #ifdef __linux__
 #include <sys/mman.h>
@@ -23,10 +24,11 @@ constexpr bool kOnCuda = true;
 constexpr bool kOnCuda = false;
 #endif
 
+constexpr uintptr_t kHugePage = 2 << 20;
+
 // Touching fresh memory 4 KiB at a time can cost more than the kernel that fills it.
 void prefer_huge_pages([[maybe_unused]] const Tensor& tensor) {
 #ifdef MADV_HUGEPAGE
-  constexpr uintptr_t kHugePage = 2 << 20;
   const auto begin = reinterpret_cast<uintptr_t>(tensor.const_data_ptr());
   const uintptr_t first = (begin + kHugePage - 1) & ~(kHugePage - 1);
   const uintptr_t last = (begin + tensor.numel() * tensor.element_size()) & ~(kHugePage - 1);
@@ -70,8 +72,13 @@ Tensor allocate(const Shape& sizes, ScalarType type) {
 }
 
 std::shared_ptr<void> allocate_bytes(int64_t bytes) {
-  const auto owner = std::make_shared<Tensor>(allocate({bytes}, ScalarType::Byte));
-  return {owner, owner->mutable_data_ptr()};
+  // A large buffer lies on whole huge pages: its two ends would otherwise fault far more often
+  // than all the rest.
+  const int64_t alignment = !kOnCuda && bytes >= 8 * int64_t{kHugePage} ? kHugePage : 1;
+  const int64_t padded = round_up(bytes, alignment) + alignment - 1;
+  const auto owner = std::make_shared<Tensor>(allocate({padded}, ScalarType::Byte));
+  auto* first = pointer<char>(*owner);
+  return {owner, first + (-reinterpret_cast<uintptr_t>(first) & (alignment - 1))};
 }
 
 DType float_dtype(const Tensor& tensor) {
