@@ -4,7 +4,8 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 
-# Without a GPU, the CPU build of torch saves a download of several GB.
+# Without a GPU, the CPU build of torch saves a download of several GB. It is sought in pip's own
+# sources, then in PyTorch's index; macOS has no such build, and takes the plain one.
 CPU_TORCH := torch==2.13.0
 CPU_TORCH_INDEX := https://download.pytorch.org/whl/cpu
 NATIVE_SOURCES := $(shell find csrc -type f)
@@ -51,7 +52,8 @@ $(VENV)/has-torch:
 	if nvidia-smi -L >/dev/null 2>&1; then \
 	  $(BIN)/pip install -q torch; \
 	else \
-	  $(BIN)/pip install -q --retries 0 --timeout 20 --no-deps --index-url $(CPU_TORCH_INDEX) $(CPU_TORCH); \
+	  $(BIN)/pip install -q $(CPU_TORCH)+cpu 2>/dev/null || \
+	  $(BIN)/pip install -q $(CPU_TORCH)+cpu --extra-index-url $(CPU_TORCH_INDEX) || \
 	  $(BIN)/pip install -q $(CPU_TORCH); \
 	fi
 	$(BIN)/pip install -q "setuptools>=77" ninja numpy

@@ -34,7 +34,7 @@ def check_choice(name: str, value: object, choices: Sequence[str]) -> None:
 def check_flag(name: str, value: object) -> None:
     # NumPy's booleans count, and so do 0 and 1; a string or a misplaced tensor does not.
     is_array = isinstance(value, Tensor) or (
-        not isinstance(value, int) and getattr(value, "ndim", 0)
+        not isinstance(value, int) and getattr(value, "ndim", 0) > 0
     )
     if is_array or value not in (False, True):
         raise TypeError(f"{name} must be True or False, got {type(value).__name__}")
