@@ -19,7 +19,7 @@ demo: install
 test: install
 	$(PYTEST) -m "not slow"
 
-test-slow: $(VENV)/extra-peers
+test-slow: install $(VENV)/group-peers
 	$(PYTEST) -m slow
 
 test-all: test test-slow check-cuda
@@ -32,14 +32,14 @@ check-cuda: install
 gpu-report:
 	$(PYTHON) tools/gpu_report.py $(ARGS)
 
-lint: $(VENV)/extra-lint
+lint: install $(VENV)/group-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' | xargs $(BIN)/clang-format --dry-run -Werror
 
-bench: $(VENV)/extra-peers
+bench: install $(VENV)/group-peers
 	for script in benchmarks/*_cpu.py; do $(BIN)/python $$script || exit; done
 
 install: $(VENV)/installed
@@ -56,7 +56,7 @@ $(VENV)/has-torch:
 	  $(BIN)/pip install -q $(CPU_TORCH)+cpu --extra-index-url $(CPU_TORCH_INDEX) || \
 	  $(BIN)/pip install -q $(CPU_TORCH); \
 	fi
-	$(BIN)/pip install -q "setuptools>=77" ninja numpy
+	$(BIN)/pip install -q "pip>=25.1" "setuptools>=77" ninja numpy
 	touch $@
 
 $(VENV)/installed: $(VENV)/has-torch setup.py pyproject.toml $(NATIVE_SOURCES)
@@ -64,6 +64,6 @@ $(VENV)/installed: $(VENV)/has-torch setup.py pyproject.toml $(NATIVE_SOURCES)
 	$(BIN)/pip install -q --no-build-isolation -e ".[test]"
 	touch $@
 
-$(VENV)/extra-%: $(VENV)/installed
-	$(BIN)/pip install -q --no-build-isolation -e ".[$*]"
+$(VENV)/group-%: pyproject.toml | $(VENV)/has-torch
+	$(BIN)/pip install -q --group $*
 	touch $@
