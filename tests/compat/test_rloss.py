@@ -9,6 +9,7 @@ from torchops.compat import rloss
 from torchops.lattice._geometry import gaussian_scale
 
 
+# Round sigmas would put pixels on faces of the unshifted lattice, where rounding picks vertices.
 def expected_filter(images, values, sigma_rgb, sigma_xy):
     grid = pixel_grid(*images.shape[2:]).flip(1).float().to(images).expand(len(images), -1, -1, -1)
     pos = torch.cat([grid / sigma_xy, images / sigma_rgb], dim=1)
@@ -17,18 +18,20 @@ def expected_filter(images, values, sigma_rgb, sigma_xy):
 
 def test_the_filters_write_into_flat_arrays():
     images, values = torch.randint(60, (2, 3, 6, 7)).float(), torch.rand(2, 4, 6, 7)
-    expected = expected_filter(images, values, 15, 4)
+    expected = expected_filter(images, values, 15, 4.3)
     batch, single = np.zeros(values.numel(), np.float32), np.zeros(values[1].numel(), np.float32)
     rloss.bilateralfilter_batch(
-        images.numpy().ravel(), values.numpy().ravel(), batch, 2, 4, 6, 7, 15, 4
+        images.numpy().ravel(), values.numpy().ravel(), batch, 2, 4, 6, 7, 15, 4.3
     )
-    rloss.bilateralfilter(images[1].numpy().ravel(), values[1].numpy().ravel(), single, 6, 7, 15, 4)
+    rloss.bilateralfilter(
+        images[1].numpy().ravel(), values[1].numpy().ravel(), single, 6, 7, 15, 4.3
+    )
     assert_close(torch.from_numpy(batch), expected.flatten())
     assert_close(torch.from_numpy(single), expected[1].flatten())
     with pytest.raises(ValueError, match="outs must have as many values"):
-        rloss.bilateralfilter_batch(images.numpy(), values.numpy(), single, 2, 4, 6, 7, 15, 4)
+        rloss.bilateralfilter_batch(images.numpy(), values.numpy(), single, 2, 4, 6, 7, 15, 4.3)
     with pytest.raises(ValueError, match="images must have 2 x 3 x 6 x 7 values"):
-        rloss.bilateralfilter_batch(images[0].numpy(), values.numpy(), batch, 2, 4, 6, 7, 15, 4)
+        rloss.bilateralfilter_batch(images[0].numpy(), values.numpy(), batch, 2, 4, 6, 7, 15, 4.3)
 
 
 def test_the_loss(device):
@@ -37,9 +40,9 @@ def test_the_loss(device):
         (torch.rand(2, 12, 14) > 0.2).float(),
     )
     probabilities = torch.rand(2, 4, 12, 14, device=device, requires_grad=True)
-    actual = rloss.DenseCRFLoss(0.1, 15, 8, 0.5)(images, probabilities, regions)
+    actual = rloss.DenseCRFLoss(0.1, 15, 8.6, 0.5)(images, probabilities, regions)
     small = F.avg_pool2d(probabilities, 2) * regions[:, None, ::2, ::2].to(device)
-    filtered = expected_filter(images[..., ::2, ::2].to(device), small, 15, 4)
+    filtered = expected_filter(images[..., ::2, ::2].to(device), small, 15, 4.3)
     expected = (-0.1 * (small * filtered).sum() / 2).view(1)
     assert_close(actual, expected, rtol=1e-5, atol=0)
     assert_close(
