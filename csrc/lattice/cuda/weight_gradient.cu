@@ -25,6 +25,7 @@ __device__ __forceinline__ T add_group(const Point<T>& point, const T* own_row,
   T normalizers[kMaxCorners];
   T normalizer = 0;
   T product = 0;
+#pragma unroll 1
   for (int corner = 0; corner <= point.dims; ++corner) {
     const Piece<T>* row = table + int64_t{point.rows[corner * point.stride]} * kPerRow;
     T dot = 0;
@@ -54,7 +55,7 @@ __device__ __forceinline__ T add_group(const Point<T>& point, const T* own_row,
 }
 
 template <class T, class Stored, int Width>
-__global__ void __launch_bounds__(kTilePoints)
+__global__ void __launch_bounds__(kTilePoints, 2)
     dot_corners(RepeatedGrid grid, Topology topology, Side<T> side, int64_t points,
                 PointRows<T> source, Table<T> table, WeightGradient<T> result,
                 const __grid_constant__ AxisScales<T> scales) {
