@@ -26,6 +26,7 @@ def assert_same(ours, theirs, tensors):
 @each_dtype
 @pytest.mark.parametrize("name", ["nn.functional.cross_entropy", "softmax", "log_softmax"])
 def test_op_db(device, name, dtype):
+    pytest.importorskip("expecttest")
     from torch.testing._internal.common_methods_invocations import op_db
 
     ours = getattr(torchops, name.rpartition(".")[2])
@@ -48,6 +49,7 @@ def test_op_db(device, name, dtype):
 
 @each_dtype
 def test_module_db(device, dtype):
+    pytest.importorskip("expecttest")
     from torch.testing._internal.common_modules import module_db
 
     (info,) = (info for info in module_db if info.module_cls is torch.nn.CrossEntropyLoss)
