@@ -38,7 +38,7 @@ VertexMaps map_vertices(const Sightings& sightings, const Owners& owners) {
     for (int64_t part = begin; part < end; ++part) {
       VertexMap map = maps.parts[part];
       map.clear();
-      const int32_t* listed = &owners.sightings[owners.begin[part]];
+      const int32_t* listed = owners.sightings.data() + owners.begin[part];
       const int32_t count = owners.count[part];
       for (int32_t index = 0; index < count; ++index) {
         __builtin_prefetch(&all[listed[std::min(index + kAhead, count - 1)]]);

@@ -157,7 +157,7 @@ Owners link_sightings(const Topology& topology, Sightings& sightings) {
       const int slot_bits = ceil_log2(count) + 2;
       slots.assign(size_t{1} << slot_bits, {kNoKey, -1, -1});
       owners.begin[part] = claimed.fetch_add(count);
-      int32_t* const first = &owners.sightings[owners.begin[part]];
+      int32_t* const first = owners.sightings.data() + owners.begin[part];
       int32_t* last = first;
       for (size_t tile = 0; tile < ranges.size(); ++tile) {
         if (tile + 1 < ranges.size()) prefetch(sightings.all.data(), ranges[tile + 1]);
