@@ -1,3 +1,5 @@
+// Threads merge the sightings part by part to find each vertex's owner, then number the rows tile
+// by tile. tiling.h explains owners and spill rows.
 #include "lattice/cpu/numbering.h"
 
 #include <atomic>

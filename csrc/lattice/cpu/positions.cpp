@@ -1,3 +1,4 @@
+// The bounding box and the simplices, one point to a vector lane, a chunk at a time.
 #include "lattice/cpu/positions.h"
 
 #include <limits>

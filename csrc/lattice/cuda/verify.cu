@@ -1,3 +1,4 @@
+// Runs the checks of verify.h, for a lattice whose keys are only hashes.
 #include "common/cuda/launch.h"
 #include "lattice/verify.h"
 
