@@ -141,7 +141,9 @@ def is_concrete(tensor: Tensor) -> bool:
 
 def is_plain_backward(upstream: Tensor) -> bool:
     """Inside `backward`: whether it is the graph's last, and is neither traced nor batched."""
-    if torch.compiler.is_compiling() or _functorch.is_legacy_batchedtensor(upstream):
+    if torch.compiler.is_compiling() or type(upstream) is not Tensor:
+        return False
+    if _functorch.is_legacy_batchedtensor(upstream):
         return False
     return not torch._C._autograd._get_current_graph_task_keep_graph()
 

@@ -15,18 +15,18 @@ from tests.logits.test_cross_entropy import (
 from torchops.logits import _operators, _reference
 
 LAYOUT = Layout("", (2, 5, 3, 4), classes_last)
+PLAIN_KERNELS = {
+    "softmax": _reference.softmax,
+    "softmax_backward": _operators._softmax_backward_reference,
+    "cross_entropy": _operators._loss_reference,
+    "cross_entropy_backward": _operators._gradients_reference,
+    "cross_entropy_backward_": _operators._overwrite_reference,
+}
 
 
 @pytest.fixture(autouse=True)
 def plain_kernels(monkeypatch):
-    kernels = {
-        "softmax": _reference.softmax,
-        "softmax_backward": _operators._softmax_backward_reference,
-        "cross_entropy": _operators._loss_reference,
-        "cross_entropy_backward": _operators._gradients_reference,
-        "cross_entropy_backward_": _operators._overwrite_reference,
-    }
-    for name, kernel in kernels.items():
+    for name, kernel in PLAIN_KERNELS.items():
         monkeypatch.setattr(_operators, name, kernel)
 
 

@@ -3,13 +3,19 @@
 from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from torchops import _library
-from torchops._checks import check_flag, check_tensor
+from torchops._checks import check_flag
 from torchops.logits import _functions, _operators
-from torchops.logits._loss_checks import check_input_and_target, check_weight, checked_options
-from torchops.logits._reference import LossOptions, compute_dtype
+from torchops.logits._loss_checks import (
+    check_ignore_index,
+    check_input_and_target,
+    check_weight,
+    checked_options,
+)
+from torchops.logits._loss_module import LossModule
+from torchops.logits._reference import LossOptions, class_axis, compute_dtype
 
 
 def cross_entropy(
@@ -67,13 +73,9 @@ def cross_entropy(
     if _is_one_label_in_a_list(input, target):
         target = target[0]
     check_input_and_target(input, target)
-    if target.is_floating_point() and options.ignore_index >= 0:
-        raise ValueError(
-            f"ignore_index={ignore_index} needs class indices, but target holds probabilities; "
-            "give an ignored row zeros instead"
-        )
+    check_ignore_index(options.ignore_index, target)
     if weight is not None:
-        check_weight(weight, input)
+        check_weight(weight, input, input.shape[class_axis(input)])
         weight = weight.to(compute_dtype(input))
 
     inputs = (input, target, weight, *options, _library.autocasts(input))
@@ -116,7 +118,7 @@ class SoftmaxCrossEntropyFunction(_functions.CrossEntropy):
         _functions.CrossEntropy.setup_context(ctx, (*inputs, None, *LossOptions(), False), output)
 
 
-class CrossEntropyLoss(nn.Module):
+class CrossEntropyLoss(LossModule):
     """:func:`cross_entropy` as a Module: a drop-in for :class:`torch.nn.CrossEntropyLoss`.
 
     It takes that function's options, and ``forward(input, target)`` has its shapes and errors.
@@ -127,8 +129,6 @@ class CrossEntropyLoss(nn.Module):
         >>> criterion(torch.zeros(1, 4, 8, 8), torch.ones(1, 8, 8, dtype=torch.uint8))
         tensor(1.3863)
     """
-
-    weight: Tensor | None
 
     def __init__(
         self,
@@ -142,35 +142,17 @@ class CrossEntropyLoss(nn.Module):
         logit_scale: float = 1.0,
         inplace_backward: bool = False,
     ) -> None:
-        super().__init__()
-        checked_options(ignore_index, reduction, label_smoothing, z_loss, softcap, logit_scale)
+        super().__init__(
+            weight, ignore_index, reduction, label_smoothing, z_loss, softcap, logit_scale
+        )
         check_flag("inplace_backward", inplace_backward)
-        if weight is not None:
-            check_tensor("weight", weight)
-        self.register_buffer("weight", weight)
-        self.ignore_index = ignore_index
-        self.reduction = reduction
-        self.label_smoothing = label_smoothing
-        self.z_loss = z_loss
-        self.softcap = softcap
-        self.logit_scale = logit_scale
         self.inplace_backward = inplace_backward
 
     def _options(self) -> dict[str, Any]:
-        return {
-            "ignore_index": self.ignore_index,
-            "reduction": self.reduction,
-            "label_smoothing": self.label_smoothing,
-            "z_loss": self.z_loss,
-            "softcap": self.softcap,
-            "logit_scale": self.logit_scale,
-            "inplace_backward": self.inplace_backward,
-        }
+        return {**super()._options(), "inplace_backward": self.inplace_backward}
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         return cross_entropy(input, target, self.weight, **self._options())
 
     def extra_repr(self) -> str:
-        defaults = cross_entropy.__kwdefaults__ or {}
-        changed = [(k, value) for k, value in self._options().items() if value != defaults[k]]
-        return ", ".join(f"{name}={value!r}" for name, value in changed)
+        return self._describe_options(cross_entropy)

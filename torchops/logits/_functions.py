@@ -119,16 +119,11 @@ def _loss_gradients(
         if for_target:
             grad_target = terms.pull_back(upstream, terms.target_slope()).to(target.dtype)
         if for_weight:
-            per_element = terms.pull_back(upstream, terms.weight_slope())
-            grad_weight = per_element.sum_to_size(terms.weight.shape).reshape(-1)
+            grad_weight = terms.weight_gradient(upstream)
     else:
         arguments = (target, weight, *ctx.options, statistics, divisor, upstream, for_target)
-        if may_overwrite and _library.is_plain_backward(upstream):
-            grad_input = input.detach()
-            torch.autograd.graph.increment_version(grad_input)
-            _, grad_target = _operators.cross_entropy_backward_(grad_input, *arguments)
-        else:
-            grad_input, grad_target = _operators.cross_entropy_backward(input, *arguments)
+        overwrite = may_overwrite and _library.is_plain_backward(upstream)
+        grad_input, grad_target = _operators.loss_gradients(input, arguments, overwrite)
     gradients = (grad_input, grad_target if for_target else None, grad_weight)
     return (*gradients, *_none_for_the_rest(ctx, 3))[: len(ctx.needs_input_grad)]
 

@@ -1,6 +1,7 @@
 """The checks of cross-entropy's arguments, all made before any kernel runs."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -49,26 +50,37 @@ def checked_options(
 
 def check_input_and_target(input: Tensor, target: Tensor) -> None:
     check_tensor("input", input)
-    check_tensor("target", target, _TARGET_DTYPES)
-    check_device("target", target, "input", input.device)
     shape, axis = input.shape, class_axis(input)
     if axis < 0 or shape[axis] == 0:
         raise ValueError(
             f"input must have shape (C,), (N, C) or (N, C, *S) with C > 0, got {tuple(shape)}"
         )
-    rows = shape[:axis] + shape[axis + 1 :]
-    if target.shape != (shape if target.is_floating_point() else rows):
+    check_target(target, input, shape[:axis] + shape[axis + 1 :], shape)
+
+
+def check_target(target: Tensor, input: Tensor, rows: Sequence[int], logits: Sequence[int]) -> None:
+    """`rows` is the shape of class indices, and `logits` that of probabilities."""
+    check_tensor("target", target, _TARGET_DTYPES)
+    check_device("target", target, "input", input.device)
+    if target.shape != (logits if target.is_floating_point() else rows):
         raise ValueError(
-            f"for an input of shape {tuple(shape)}, target must be integer class indices of shape "
-            f"{tuple(rows)} or float probabilities of shape {tuple(shape)}, got {target.dtype} of "
-            f"shape {tuple(target.shape)}"
+            f"for an input of shape {tuple(input.shape)}, target must be integer class indices of "
+            f"shape {tuple(rows)} or float probabilities of shape {tuple(logits)}, got "
+            f"{target.dtype} of shape {tuple(target.shape)}"
         )
 
 
-def check_weight(weight: Tensor, input: Tensor) -> None:
+def check_ignore_index(ignore_index: int, target: Tensor) -> None:
+    if target.is_floating_point() and ignore_index >= 0:
+        raise ValueError(
+            f"ignore_index={ignore_index} needs class indices, but target holds probabilities; "
+            "give an ignored row zeros instead"
+        )
+
+
+def check_weight(weight: Tensor, input: Tensor, classes: int) -> None:
     check_tensor("weight", weight)
     check_device("weight", weight, "input", input.device)
-    classes = input.shape[class_axis(input)]
     if weight.shape != (classes,):
         raise ValueError(
             f"weight must have shape ({classes},), one value a class, got {tuple(weight.shape)}"

@@ -1,5 +1,6 @@
 """The operators: their schemas, plain-torch kernels, shapes and vmap rules."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -67,14 +68,11 @@ def _loss_reference(
         labels, classes = target.long(), input.shape[class_axis(input)]
         bad = labels[(labels != options.ignore_index) & ((labels < 0) | (labels >= classes))]
         if bad.numel():
-            raise IndexError(
-                f"target {bad[0].item()} is out of range: expected 0 to {classes - 1}, "
-                f"or ignore_index ({options.ignore_index})"
-            )
+            raise _reference.bad_label(int(bad[0]), classes, options.ignore_index)
     loss, statistics, divisor = _loss_fake(input, target, weight, *arguments)
     terms = CrossEntropyTerms(input, target, weight, options)
-    # The plain-torch backward starts again from the input, so it needs no statistics.
-    return loss.copy_(terms.loss()), statistics.zero_(), divisor.copy_(terms.divisor)
+    statistics.copy_(terms.statistics()[: len(statistics)])
+    return loss.copy_(terms.loss()), statistics, divisor.copy_(terms.divisor)
 
 
 def _loss_vmap(
@@ -131,12 +129,13 @@ def _gradients_fake(
 def _gradients_reference(
     input: Tensor, target: Tensor, weight: Tensor | None, *arguments: Any
 ) -> tuple[Tensor, Tensor]:
-    *options, _statistics, _divisor, upstream, for_target = arguments
+    *options, statistics, _divisor, upstream, for_target = arguments
     terms = CrossEntropyTerms(input, target, weight, LossOptions(*options))
+    pull = terms.use_statistics(statistics)
     grad_input, grad_target = _gradients_fake(input, target, weight, *arguments)
     if for_target:
         grad_target.copy_(terms.pull_back(upstream, terms.target_slope()))
-    return grad_input.copy_(terms.pull_back(upstream, terms.input_slope())), grad_target
+    return grad_input.copy_(terms.pull_back(upstream, terms.input_slope(pull))), grad_target
 
 
 def _overwrite_fake(input: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
@@ -148,10 +147,11 @@ def _overwrite_reference(input: Tensor, *arguments: Any) -> tuple[Tensor, Tensor
     return input.copy_(grad_input).new_empty(0), grad_target
 
 
-_PROBLEM = (
-    "Tensor target, Tensor? weight, int ignore_index, int reduction, float label_smoothing, "
-    "float z_loss, float softcap, float logit_scale"
+OPTIONS_SCHEMA = (
+    "int ignore_index, int reduction, float label_smoothing, float z_loss, float softcap, "
+    "float logit_scale"
 )
+_PROBLEM = f"Tensor target, Tensor? weight, {OPTIONS_SCHEMA}"
 _BACKWARD = f"{_PROBLEM}, Tensor statistics, Tensor divisor, Tensor upstream, bool for_target"
 
 # Returns the loss, then what backward needs: statistics of each row, and the divisor of a mean.
@@ -173,3 +173,15 @@ cross_entropy_backward_ = _library.define(
     reference=_overwrite_reference,
     fake=_overwrite_fake,
 )
+
+
+def loss_gradients(
+    input: Tensor, arguments: Sequence[Any], overwrite: bool
+) -> tuple[Tensor, Tensor]:
+    """Either backward operator. Autograd then raises if anything needs an overwritten input."""
+    if not overwrite:
+        grad_input, grad_target = cross_entropy_backward(input, *arguments)
+        return grad_input, grad_target
+    grad_input = input.detach()
+    torch.autograd.graph.increment_version(grad_input)
+    return grad_input, cross_entropy_backward_(grad_input, *arguments)[1]

@@ -35,6 +35,13 @@ def class_axis(input: Tensor) -> int:
     return min(1, input.dim() - 1)
 
 
+def bad_label(label: int, classes: int, ignore_index: int) -> IndexError:
+    return IndexError(
+        f"target {label} is out of range: expected 0 to {classes - 1}, "
+        f"or ignore_index ({ignore_index})"
+    )
+
+
 def softmax(input: Tensor, dim: int, log: bool, widen: bool) -> Tensor:
     values = input.to(compute_dtype(input))
     output = values.log_softmax(dim) if log else values.softmax(dim)
@@ -60,7 +67,7 @@ def divide_or_zero(value: Tensor, divisor: Tensor) -> Tensor:
     return torch.where(is_zero, 0, value / torch.where(is_zero, 1, divisor))
 
 
-def _weigh(factor: Tensor, value: Tensor) -> Tensor:
+def weigh(factor: Tensor, value: Tensor) -> Tensor:
     """A product in which a zero `factor` beats an infinite `value`."""
     return factor * torch.where((factor == 0) & value.isinf(), 0, value)
 
@@ -131,12 +138,33 @@ class CrossEntropyTerms:
         return torch.where(self.counted, upstream, 0) * slope
 
     def loss(self) -> Tensor:
-        rows = self._over_classes(_weigh(self.share, -self.log_probabilities))
+        rows = self._over_classes(weigh(self.share, -self.log_probabilities))
         return self.reduce(rows + self.target_weight * self.z_penalty)
 
-    def input_slope(self) -> Tensor:
-        pull = self._over_classes(self.share)
-        pull = pull + 2 * self.options.z_loss * self.target_weight * self.log_sum_exp
+    def _pull(self) -> Tensor:
+        shares = self._over_classes(self.share)
+        return shares + 2 * self.options.z_loss * self.target_weight * self.log_sum_exp
+
+    def statistics(self) -> Tensor:
+        """Each row's maximum, log-sum and pull, as the kernels save them: (3, rows)."""
+        lowest = torch.finfo(self.logits.dtype).min
+        maximum = self.logits.amax(self.axis, keepdim=True).clamp(min=lowest)
+        log_sum = (self.logits - maximum).logsumexp(self.axis, keepdim=True)
+        return torch.where(self.counted, torch.stack([maximum, log_sum, self._pull()]), 0).flatten(
+            1
+        )
+
+    def use_statistics(self, statistics: Tensor) -> Tensor:
+        """Normalises by saved statistics, which may cover more classes. Returns their pull."""
+        maximum, log_sum, *pull = (row.view(self.counted.shape) for row in statistics)
+        self.log_probabilities = (self.logits - maximum) - log_sum
+        if self.options.z_loss:
+            self.log_sum_exp = maximum + log_sum
+            self.z_penalty = self.options.z_loss * self.log_sum_exp**2
+        return pull[0] if pull else self._pull()
+
+    def input_slope(self, pull: Tensor | None = None) -> Tensor:
+        pull = self._pull() if pull is None else pull
         slope = (pull * self.log_probabilities.exp() - self.share) * self.options.logit_scale
         if self.options.softcap:
             slope = slope * (1 - (self.logits / self.options.softcap) ** 2)
@@ -144,10 +172,14 @@ class CrossEntropyTerms:
 
     def target_slope(self) -> Tensor:
         kept = self.weight * (1 - self.options.label_smoothing)
-        return _weigh(kept, -self.log_probabilities) + self.weight * self.z_penalty
+        return weigh(kept, -self.log_probabilities) + self.weight * self.z_penalty
+
+    def weight_gradient(self, upstream: Tensor) -> Tensor:
+        per_element = self.pull_back(upstream, self.weight_slope())
+        return per_element.sum_to_size(self.weight.shape).reshape(-1)
 
     def weight_slope(self) -> Tensor:
-        slope = _weigh(self.smoothed, -self.log_probabilities) + self.target * self.z_penalty
+        slope = weigh(self.smoothed, -self.log_probabilities) + self.target * self.z_penalty
         if self.has_labels and self.options.reduction == MEAN:  # the divisor depends on it too
             slope = slope - self.target * self.loss()
         return slope
