@@ -3,6 +3,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import torchops
+from tests.ranks import Ranks
 
 settings.register_profile(
     "seeded",
@@ -51,3 +52,18 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def ranks_of_size(tmp_path_factory):
+    """Starts each group of processes once."""
+    groups = {}
+
+    def group(size):
+        if size not in groups:
+            groups[size] = Ranks(size, tmp_path_factory.mktemp("ranks"))
+        return groups[size]
+
+    yield group
+    for ranks in groups.values():
+        ranks.close()

@@ -19,7 +19,9 @@ from torchops.logits._cross_entropy import (
     SoftmaxCrossEntropyFunction,
     cross_entropy,
 )
+from torchops.logits._linear_cross_entropy import LinearCrossEntropyLoss, linear_cross_entropy
 from torchops.logits._softmax import SoftmaxActivation, SoftmaxFunction, log_softmax, softmax
+from torchops.logits._vocab_parallel import vocab_parallel_cross_entropy
 
 __all__ = [
     "BilateralFilter",
@@ -27,6 +29,7 @@ __all__ = [
     "DenseCRF",
     "DenseCRFLoss",
     "Lattice",
+    "LinearCrossEntropyLoss",
     "PermutohedralFilter",
     "PermutohedralFunction",
     "ScaleGradFunction",
@@ -40,10 +43,12 @@ __all__ = [
     "dense_crf",
     "dense_crf_loss",
     "info",
+    "linear_cross_entropy",
     "log_softmax",
     "logits_from_labels",
     "mean_field",
     "permutohedral_filter",
     "scale_grad",
     "softmax",
+    "vocab_parallel_cross_entropy",
 ]

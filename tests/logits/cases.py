@@ -43,6 +43,28 @@ def per_row(input):
     return torchops.SoftmaxCrossEntropyFunction.apply(input, LABELS.to(input.device))[0]
 
 
+def linear(input, linear_weight):
+    return torchops.linear_cross_entropy(
+        input, linear_weight, LABELS.to(input.device), chunk_size=2
+    )
+
+
+def linear_with_everything(input, linear_weight, linear_bias, weight):
+    labels = LABELS.view(2, 2).to(input.device)
+    tensors = {"linear_bias": linear_bias, "weight": weight}
+    return torchops.linear_cross_entropy(input, linear_weight, labels, **tensors, **OPTIONS)
+
+
+def linear_per_row(input, linear_weight, target):
+    options = {"reduction": "none", "chunk_size": 2, **OPTIONS}
+    return torchops.linear_cross_entropy(input, linear_weight, target, **options)
+
+
+def linear_tied(embedding):
+    labels = LABELS.to(embedding.device)
+    return torchops.linear_cross_entropy(embedding[1:].tanh(), embedding, labels, reduction="sum")
+
+
 CASES = [
     Case("softmax", lambda x: torchops.softmax(x, -1), lambda: (normal(3, 5),), AS_TORCH_DOES),
     Case(
@@ -73,4 +95,18 @@ CASES = [
     ),
     Case("cross_entropy_inplace", overwritten, lambda: (normal(4, 5),), torch.float32),
     Case("SoftmaxCrossEntropyFunction", per_row, lambda: (normal(4, 5),), torch.float32),
+    Case("linear_cross_entropy", linear, lambda: (normal(4, 3), normal(5, 3)), torch.float32),
+    Case(
+        "linear_cross_entropy_options",
+        linear_with_everything,
+        lambda: (normal(2, 2, 3), normal(5, 3), normal(5), positive(5)),
+        torch.float32,
+    ),
+    Case(
+        "linear_cross_entropy_rows",
+        linear_per_row,
+        lambda: (normal(3, 2), normal(4, 2), positive(3, 4)),
+        torch.float32,
+    ),
+    Case("linear_cross_entropy_tied", linear_tied, lambda: (normal(5, 3),), torch.float32),
 ]

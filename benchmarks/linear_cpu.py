@@ -1,0 +1,109 @@
+"""Times the linear loss, forward and backward, and measures its peak memory, beside torch's.
+
+The memory includes the gradients. `--device cuda` runs the same comparison on a GPU.
+"""
+
+import argparse
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from resident import in_fresh_process, peak_resident_mib
+from timing import describe, print_table, time_cpu
+from torch import Tensor
+
+import torchops
+
+FEATURES, CLASSES = 768, 50257  # GPT-2's
+REPEATS = 3
+
+
+def unfused(input: Tensor, weight: Tensor, target: Tensor, reduction: str) -> Tensor:
+    return F.cross_entropy(F.linear(input, weight), target, reduction=reduction)
+
+
+LOSSES: dict[str, Callable[..., Tensor]] = {
+    "torchops": torchops.linear_cross_entropy,
+    "Unfused": unfused,
+}
+if hasattr(torch.nn, "LinearCrossEntropyOptions"):
+    CHUNKED = torch.nn.LinearCrossEntropyOptions()
+    LOSSES["torch's chunked"] = partial(F.linear_cross_entropy, options=CHUNKED)
+
+
+@dataclass(frozen=True)
+class Case:
+    device: str
+    dtype: torch.dtype = torch.float32
+    reduction: str = "mean"
+    rows: int = 2048
+
+    def __str__(self) -> str:
+        return f'{str(self.dtype).removeprefix("torch.")} "{self.reduction}"'
+
+    def tensors(self) -> tuple[Tensor, Tensor, Tensor]:
+        torch.manual_seed(0)
+        like = {"device": self.device, "dtype": self.dtype}
+        input = torch.randn(self.rows, FEATURES, **like).requires_grad_()
+        weight = torch.randn(CLASSES, FEATURES, **like).mul_(0.05).requires_grad_()
+        return input, weight, torch.randint(CLASSES, (self.rows,), device=self.device)
+
+    def step(self, name: str, input: Tensor, weight: Tensor, target: Tensor) -> list[Tensor]:
+        loss = LOSSES[name](input, weight, target, reduction=self.reduction).sum()
+        results = [loss.detach(), *torch.autograd.grad(loss, (input, weight))]
+        if self.device == "cuda":
+            torch.cuda.synchronize()
+        return results
+
+
+def verify(case: Case) -> None:
+    """On the same numbers in float32; 1,000 rows are several chunks."""
+    input, weight, target = replace(case, rows=1000).tensors()
+    actual = case.step("torchops", input, weight, target)
+    expected = case.step("Unfused", input.float(), weight.float(), target)
+    for ours, theirs in zip(actual, expected, strict=True):
+        assert (ours - theirs).norm() <= max(torch.finfo(case.dtype).eps, 1e-5) * theirs.norm()
+
+
+def peak_mib(case: Case, name: str) -> float:
+    case.step(name, *replace(case, rows=8).tensors())
+    step = partial(case.step, name, *case.tensors())
+    if case.device == "cpu":
+        return peak_resident_mib(step)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    step()
+    return (torch.cuda.max_memory_allocated() - before) / 2**20
+
+
+def comparison(case: Case) -> list[object]:
+    verify(case)
+    tensors = case.tensors()
+    times = time_cpu({name: partial(case.step, name, *tensors) for name in LOSSES}, REPEATS)
+    memory = {name: in_fresh_process(peak_mib, case, name) for name in LOSSES}
+    return [case, *times.values(), *memory.values(), memory["torchops"] / memory["Unfused"]]
+
+
+def growth(device: str) -> Iterator[list[object]]:
+    for rows in (1024, 4096):
+        peak = in_fresh_process(peak_mib, Case(device, rows=rows), "torchops")
+        yield [rows, peak, peak - 4 * (rows + CLASSES) * FEATURES / 2**20]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    device = parser.parse_args().device
+    cases = [Case(device, reduction=reduction) for reduction in ("mean", "sum", "none")]
+    cases += [Case(device, torch.bfloat16, reduction) for reduction in ("mean", "none")]
+    print(f"\n## {describe(device)}")
+    header = [f"{name}, {unit}" for unit in ("ms", "MiB") for name in LOSSES]
+    title = "Linear cross-entropy, forward and backward"
+    print_table(title, ["", *header, "Our memory / unfused"], map(comparison, cases))
+    print_table("Memory by rows", ["N", "Peak, MiB", "Less the gradients"], growth(device))
+
+
+if __name__ == "__main__":
+    main()

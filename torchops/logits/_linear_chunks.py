@@ -1,0 +1,143 @@
+"""The output layer and its loss, a chunk of rows at a time.
+
+One buffer holds a chunk's logits. The fused kernels read it for the loss and then write the logits'
+gradient over it, which two more products carry to the input and the weight.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchops.logits import _operators
+from torchops.logits._reference import NONE, CrossEntropyTerms, LossOptions, compute_dtype
+
+# Below these, reading the weight again for each chunk and the calls themselves begin to cost.
+_LEAST_CHUNK_ROWS = 128
+_LEAST_CHUNK_BYTES = 4 << 20
+# Of the weight's gradient at once, where a product cannot add into float32 by itself.
+_TILE_ELEMENTS = 1 << 20
+
+Rows = slice | Tensor
+
+
+class Operands(NamedTuple):
+    input: Tensor  # (N, H)
+    linear_weight: Tensor  # (V, H)
+    linear_bias: Tensor | None  # (V,)
+    target: Tensor  # (N,) or (N, V)
+    weight: Tensor | None  # (V,)
+
+
+def allocate_gradients(operands: Operands, wanted: Sequence[bool]) -> list[Tensor]:
+    """One for each operand, in float32 or float64; those not wanted are empty."""
+    dtype = compute_dtype(operands.input)
+    return [
+        operands.input.new_empty(operand.shape if want and operand is not None else 0, dtype=dtype)
+        for operand, want in zip(operands, wanted, strict=True)
+    ]
+
+
+def losses_and_gradients(
+    operands: Operands,
+    options: LossOptions,
+    dtype: torch.dtype,
+    chunk_size: int | None,
+    wanted: Sequence[bool],
+    upstream: Tensor,
+) -> tuple[Tensor, list[Tensor]]:
+    """Each row's loss, and the gradients of their sum times `upstream`, (N,).
+
+    The products take `dtype`.
+    """
+    input, linear_weight, linear_bias, target, weight = operands
+    for_input, for_linear_weight, for_bias, for_target, for_weight = wanted
+    options = options._replace(reduction=NONE)
+    linear_weight = linear_weight.to(dtype)
+    linear_bias = None if linear_bias is None else linear_bias.to(dtype)
+    chunk_size = min(chunk_size or _default_chunk_size(linear_weight), max(len(input), 1))
+    buffer = linear_weight.new_empty(chunk_size, len(linear_weight))
+    losses = input.new_zeros(len(input), dtype=compute_dtype(input))
+    gradients = [gradient.zero_() for gradient in allocate_gradients(operands, wanted)]
+    grad_input, grad_linear_weight, grad_bias, grad_target, grad_weight = gradients
+    unit = _float16_unit(upstream, weight, options) if dtype == torch.float16 else None
+    upstream = upstream if unit is None else upstream / unit
+
+    for rows, features in _chunks(input, target, options.ignore_index, chunk_size):
+        features = features.to(dtype)
+        logits = buffer[: len(features)]
+        if linear_bias is None:
+            torch.mm(features, linear_weight.T, out=logits)
+        else:
+            torch.addmm(linear_bias, features, linear_weight.T, out=logits)
+        problem = (target[rows], weight, *options)
+        losses[rows], *saved = _operators.cross_entropy(logits, *problem, True)
+        if not any(wanted):
+            continue
+
+        if for_weight:
+            terms = CrossEntropyTerms(logits, target[rows], weight, options)
+            grad_weight += terms.weight_gradient(upstream[rows])
+        _, of_target = _operators.cross_entropy_backward_(
+            logits, *problem, *saved, upstream[rows], for_target
+        )
+        if for_target:
+            grad_target[rows] = of_target
+        if for_input:
+            grad_input[rows] = (logits @ linear_weight).to(grad_input.dtype)
+        if for_linear_weight:
+            _add_product(grad_linear_weight, logits.T, features)
+        if for_bias:
+            _add_product(grad_bias.unsqueeze(1), logits.T, features.new_ones(len(features), 1))
+    return losses, gradients if unit is None else [gradient.mul_(unit) for gradient in gradients]
+
+
+def _default_chunk_size(linear_weight: Tensor) -> int:
+    """Rows whose logits take half the memory of the weight's float32 gradient."""
+    classes, features = linear_weight.shape
+    item = linear_weight.element_size()
+    return max(2 * features // item, _LEAST_CHUNK_ROWS, _LEAST_CHUNK_BYTES // (classes * item))
+
+
+def _float16_unit(upstream: Tensor, weight: Tensor | None, options: LossOptions) -> Tensor:
+    """About the largest of the logits' gradients. Divided by it, they suit float16's range."""
+    unit = upstream.new_full((), abs(options.logit_scale))
+    for factor in (upstream, weight):
+        if factor is not None and factor.numel():
+            unit = unit * factor.nan_to_num(0, 0, 0).abs().max()
+    return torch.where(unit > 0, unit, 1)
+
+
+def _can_count_without_waiting(target: Tensor) -> bool:
+    return target.is_cpu
+
+
+def _chunks(
+    input: Tensor, target: Tensor, ignore_index: int, size: int
+) -> Iterator[tuple[Rows, Tensor]]:
+    """Each chunk's rows and their features. What an ignored row holds, NaN too, is left out."""
+    counted = None if target.is_floating_point() else target.long() != ignore_index
+    if counted is not None and _can_count_without_waiting(target):
+        indices = counted.nonzero().squeeze(1)
+        for start in range(0, len(indices), size):
+            yield indices[start : start + size], input[indices[start : start + size]]
+        return
+    for start in range(0, len(input), size):
+        rows = slice(start, start + size)
+        yield rows, input[rows] if counted is None else input[rows].where(counted[rows, None], 0)
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """`total += left @ right`, where the factors may have half the precision of `total`."""
+    if left.dtype == total.dtype:
+        total.addmm_(left, right)
+    elif total.is_cuda:
+        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+    else:
+        # A sum over a chunk could overflow float16.
+        dtype = total.dtype if left.dtype == torch.float16 else left.dtype
+        right = right.to(dtype)
+        tile = max(_TILE_ELEMENTS // max(*right.shape, 1), 1)
+        for of_total, of_left in zip(total.split(tile), left.split(tile), strict=True):
+            of_total += of_left.to(dtype) @ right

@@ -1,0 +1,212 @@
+"""linear_cross_entropy and its Module."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchops import _library
+from torchops._checks import check_device, check_flag, check_integer, check_tensor
+from torchops.logits._linear_chunks import Operands
+from torchops.logits._linear_functions import LinearCrossEntropy, linear_loss, unchunked_loss
+from torchops.logits._loss_checks import (
+    check_ignore_index,
+    check_target,
+    check_weight,
+    checked_options,
+)
+from torchops.logits._loss_module import LossModule
+from torchops.logits._reference import MEAN, NONE, SUM, LossOptions, compute_dtype, divide_or_zero
+
+
+def linear_cross_entropy(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    *,
+    linear_bias: Tensor | None = None,
+    weight: Tensor | None = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
+    softcap: float | None = None,
+    logit_scale: float = 1.0,
+    chunk_size: int | None = None,
+) -> Tensor:
+    """:func:`cross_entropy` of ``F.linear(input, linear_weight, linear_bias)``, a chunk of rows at
+    a time, so that the full logits never exist.
+
+    For ``"mean"`` and ``"sum"``, forward also computes the gradients that are needed, so evaluate
+    under ``torch.no_grad()``. With ``create_graph=True``, in forward mode and under ``torch.func``,
+    results are right but all the logits are held.
+
+    Args:
+        input: features ``(..., H)``; float32, float64, float16 or bfloat16.
+        linear_weight: ``(V, H)``, of the input's dtype unless autocast is on.
+        target: class indices ``(...)``, or float probabilities ``(..., V)``.
+        linear_bias: ``(V,)``.
+        weight: ``(V,)``, a factor for each class. It and the options from ``ignore_index`` to
+            ``logit_scale`` are those of :func:`cross_entropy`.
+        chunk_size: rows at a time. By default their logits take about ``2 * V * H`` bytes.
+
+    Returns:
+        One number, or ``(...)`` for ``"none"``. It has the input's dtype; under autocast, half
+        types give float32.
+
+    Raises:
+        TypeError: an argument has the wrong type or dtype.
+        ValueError: a shape, a device or an option's value is wrong.
+        IndexError: a class index is out of range. On CUDA that is a device-side assertion.
+
+    Example:
+        >>> hidden, embedding = torch.randn(2, 16, 32), torch.zeros(1000, 32)
+        >>> torchops.linear_cross_entropy(hidden, embedding, torch.randint(1000, (2, 16)))
+        tensor(6.9078)
+    """
+    options = checked_options(
+        ignore_index, reduction, label_smoothing, z_loss, softcap, logit_scale
+    )
+    chunk_size = None if chunk_size is None else _checked_count("chunk_size", chunk_size)
+    dtype = _check_layer(input, linear_weight, linear_bias)
+    row_shape, (classes, features) = input.shape[:-1], linear_weight.shape
+    check_target(target, input, row_shape, (*row_shape, classes))
+    check_ignore_index(options.ignore_index, target)
+    if weight is not None:
+        check_weight(weight, input, classes)
+        weight = weight.to(compute_dtype(input))
+
+    rows = row_shape.numel()
+    target = target.reshape(rows, *target.shape[len(row_shape) :])
+    operands = Operands(input.reshape(rows, features), linear_weight, linear_bias, target, weight)
+    if options.reduction == NONE:
+        loss = _rows_or_sum(operands, options, dtype, chunk_size).view(row_shape)
+    else:
+        loss = _rows_or_sum(operands, options._replace(reduction=SUM), dtype, chunk_size)
+    if options.reduction == MEAN:
+        loss = _mean(loss, target, weight, options.ignore_index)
+    return loss if _library.autocasts(input) else loss.to(input.dtype)
+
+
+def _rows_or_sum(
+    operands: Operands, options: LossOptions, dtype: torch.dtype, chunk_size: int | None
+) -> Tensor:
+    if _library.is_transformed():
+        return unchunked_loss(operands, options, dtype)
+    in_forward = options.reduction == SUM and torch.is_grad_enabled()
+    wanted = [in_forward and tensor is not None and tensor.requires_grad for tensor in operands]
+    inputs = (*operands, *options, dtype, chunk_size, wanted)
+    if _library.needs_function(*operands):
+        results = _library.apply(LinearCrossEntropy, *inputs)
+    else:
+        results = _library.run_below_autograd(linear_loss, *inputs)
+    loss: Tensor = results[0]
+    return loss
+
+
+def _mean(total: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int) -> Tensor:
+    if target.is_floating_point():
+        return divide_or_zero(total, total.new_full((), target.shape[0]))
+    counted = target.long() != ignore_index
+    shares = counted if weight is None else weight[target.long() * counted].where(counted, 0)
+    return divide_or_zero(total, shares.sum().to(total.dtype))
+
+
+def _checked_count(name: str, value: object) -> int:
+    count = check_integer(name, value)
+    if not 0 < count < 2**63:
+        raise ValueError(f"{name} must be positive and fit in int64, got {count}")
+    return count
+
+
+def _product_dtype(tensor: Tensor) -> torch.dtype:
+    if _library.autocasts(tensor) and tensor.dtype != torch.float64:
+        return torch.get_autocast_dtype(tensor.device.type)
+    return tensor.dtype
+
+
+def _check_layer(input: Tensor, linear_weight: Tensor, linear_bias: Tensor | None) -> torch.dtype:
+    """Returns the dtype that `F.linear` would work in."""
+    check_tensor("input", input)
+    parameters = {"linear_weight": linear_weight}
+    if linear_bias is not None:
+        parameters["linear_bias"] = linear_bias
+    for name, tensor in parameters.items():
+        check_tensor(name, tensor)
+        check_device(name, tensor, "input", input.device)
+        if _product_dtype(tensor) != _product_dtype(input):
+            raise TypeError(f"{name} must have input's dtype, {input.dtype}, got {tensor.dtype}")
+    shape = linear_weight.shape
+    if input.dim() == 0 or len(shape) != 2 or shape[0] == 0 or shape[1] != input.shape[-1]:
+        raise ValueError(
+            "input must have shape (..., H) and linear_weight (V, H) with V > 0, got "
+            f"{tuple(input.shape)} and {tuple(shape)}"
+        )
+    if linear_bias is not None and linear_bias.shape != shape[:1]:
+        raise ValueError(
+            f"linear_bias must have shape ({shape[0]},), got {tuple(linear_bias.shape)}"
+        )
+    return _product_dtype(input)
+
+
+class LinearCrossEntropyLoss(LossModule):
+    """An output layer and its loss: :func:`linear_cross_entropy` as a Module.
+
+    It takes that function's options, and ``forward(input, target)`` has its shapes and errors.
+    ``.linear`` is an :class:`torch.nn.Linear`: tie its weight to an embedding, or call it for the
+    logits. The loss reads its parameters without calling it. ``weight``, the class weights, is a
+    buffer.
+
+    Example:
+        >>> embedding = torch.nn.Embedding(1000, 32)
+        >>> head = torchops.LinearCrossEntropyLoss(32, 1000, reduction="none")
+        >>> head.linear.weight = embedding.weight
+        >>> tokens = torch.randint(1000, (2, 17))
+        >>> head(embedding(tokens[:, :-1]), tokens[:, 1:]).shape
+        torch.Size([2, 16])
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        num_classes: int,
+        *,
+        bias: bool = False,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+        weight: Tensor | None = None,
+        ignore_index: int = -100,
+        reduction: str = "mean",
+        label_smoothing: float = 0.0,
+        z_loss: float = 0.0,
+        softcap: float | None = None,
+        logit_scale: float = 1.0,
+        chunk_size: int | None = None,
+    ) -> None:
+        super().__init__(
+            weight, ignore_index, reduction, label_smoothing, z_loss, softcap, logit_scale
+        )
+        in_features = _checked_count("in_features", in_features)
+        num_classes = _checked_count("num_classes", num_classes)
+        check_flag("bias", bias)
+        self.chunk_size = None if chunk_size is None else _checked_count("chunk_size", chunk_size)
+        if weight is not None:
+            check_weight(weight, weight, num_classes)
+            self.weight = weight.to(device)
+        self.linear = nn.Linear(in_features, num_classes, bias, device, dtype)
+
+    def _options(self) -> dict[str, Any]:
+        return {**super()._options(), "chunk_size": self.chunk_size}
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return linear_cross_entropy(
+            input,
+            self.linear.weight,
+            target,
+            linear_bias=self.linear.bias,
+            weight=self.weight,
+            **self._options(),
+        )
+
+    def extra_repr(self) -> str:
+        return self._describe_options(linear_cross_entropy)
