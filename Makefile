@@ -19,7 +19,7 @@ demo: install
 test: install
 	$(PYTEST) -m "not slow"
 
-test-slow: install $(VENV)/group-peers
+test-slow: install $(VENV)/group-peers $(VENV)/group-models
 	$(PYTEST) -m slow
 
 test-all: test test-slow check-cuda

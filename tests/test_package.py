@@ -78,7 +78,9 @@ def test_docstring_examples(name):
     assert runner.failures == 0
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/filter.md", "docs/crf.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/filter.md", "docs/crf.md", "docs/large-vocabularies.md"]
+)
 def test_code_in_the_docs_runs(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert blocks
