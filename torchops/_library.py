@@ -3,7 +3,7 @@
 import importlib.util
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, TypeVar
@@ -195,3 +195,15 @@ class _DynamoWatcher:
 
 if "torch._dynamo" not in sys.modules:
     sys.meta_path.insert(0, _DynamoWatcher())
+
+
+def calls_only_forward(modules: Iterable[torch.nn.Module]) -> bool:
+    """Whether calling each would run its class's `forward` alone, with no hook or patch."""
+    if torch.nn.modules.module._has_any_global_hook():
+        return False
+    for module in modules:
+        if module._forward_hooks or module._forward_pre_hooks or "forward" in module.__dict__:
+            return False
+        if module._backward_hooks or module._backward_pre_hooks:
+            return False
+    return True
