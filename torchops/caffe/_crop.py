@@ -1,0 +1,85 @@
+"""The two meanings of a Crop without `crop_param`.
+
+Mainline Caffe crops at offset 0. The forks of FCN, CRF-as-RNN and HED follow both bottoms back
+through the strides and pads, and crop so that their pixels line up.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torchops.caffe._layers.base import Layer, Window
+from torchops.caffe._layers.meanfield import MultiStageMeanfield
+from torchops.caffe._layers.shaping import Crop
+from torchops.caffe._spec import LayerSpec
+from torchops.caffe._text import Field, Scalar
+
+
+class _Grid(NamedTuple):
+    """Where a blob's pixels lie in the earliest blob that they can be traced to."""
+
+    origin: object
+    windows: Sequence[Window] = (Window(1, 0), Window(1, 0))
+
+    def then(self, windows: Sequence[Window]) -> "_Grid":
+        pairs = zip(self.windows, windows, strict=True)
+        joined = [Window(a.stride * b.stride, a.stride * b.centre + a.centre) for a, b in pairs]
+        return _Grid(self.origin, joined)
+
+
+def _aligning(cropped: _Grid, reference: _Grid) -> list[int] | None:
+    offsets = []
+    for mine, theirs in zip(cropped.windows, reference.windows, strict=True):
+        comparable = 0 < mine.stride < math.inf and math.isclose(mine.stride, theirs.stride)
+        if cropped.origin != reference.origin or not comparable:
+            return None
+        offset = (theirs.centre - mine.centre) / mine.stride
+        if not -1e-9 <= offset < 1 << 30:
+            return None
+        offsets.append(math.floor(offset + 0.5 + 1e-9))
+    return offsets
+
+
+def _derived_offsets(
+    specs: Sequence[LayerSpec], layers: Sequence[Layer | None]
+) -> dict[int, list[int] | None]:
+    grids: dict[str, _Grid] = {}
+    found = {}
+    for index, (spec, layer) in enumerate(zip(specs, layers, strict=True)):
+        bottoms = [grids.get(name, _Grid(name)) for name in spec.bottoms]
+        windows = layer.windows() if layer is not None else None
+        if isinstance(layer, Crop) and not spec.has("crop_param"):
+            found[index] = offsets = _aligning(*bottoms)
+            windows = [Window(1, offset) for offset in offsets or (0, 0)]
+        for position, name in enumerate(spec.tops):
+            if windows is None:
+                grids[name] = _Grid((index, position))
+            else:  # a convolution with several tops has a bottom for each
+                grids[name] = bottoms[min(position, len(bottoms) - 1)].then(windows)
+    return found
+
+
+def resolve(
+    specs: Sequence[LayerSpec], layers: Sequence[Layer | None], crop: str | None
+) -> tuple[dict[int, LayerSpec], list[str]]:
+    """The layers that get an explicit `crop_param`, by index, and any warning."""
+    if crop == "mainline":
+        return {}, []
+    derived = _derived_offsets(specs, layers)
+    if crop is None and not any(isinstance(layer, MultiStageMeanfield) for layer in layers):
+        shifted = [f"{specs[i].name!r} at {xy}" for i, xy in derived.items() if xy and any(xy)]
+        warning = (
+            "Crop layers without crop_param cut at offset 0, as in mainline Caffe, but the "
+            f"forks of FCN, CRF-as-RNN and HED would cut {', '.join(shifted)}. "
+            'Choose with crop="mainline" or crop="derived"'
+        )
+        return {}, [warning] if shifted else []
+    edited = {}
+    for index, offsets in derived.items():
+        spec = specs[index]
+        if offsets is None:
+            cause = "its offsets cannot be derived, as its bottoms' pixels do not line up"
+            raise spec.error(f'{cause}; give it a crop_param, or pass crop="mainline"')
+        fields = [Field("offset", Scalar(str(offset), False), spec.place) for offset in offsets]
+        edited[index] = spec.edited(adding=[Field("crop_param", fields, spec.place)])
+    return edited, []

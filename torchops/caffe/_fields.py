@@ -1,0 +1,198 @@
+"""Tables of a block's fields, types and defaults, and reading a block by its table."""
+
+import array
+import difflib
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+from torchops.caffe._text import Field, Message, Scalar
+
+_INTEGER = re.compile(r"([+-]?)(?:0[xX]([0-9a-fA-F]{1,20})|(0[0-7]{0,24})|([1-9][0-9]{0,24}))")
+_REAL = re.compile(
+    r"([+-]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:e[+-]?[0-9]+)?)f?|([+-]?(?:inf|infinity|nan))",
+    re.IGNORECASE | re.ASCII,
+)
+_FLAGS = dict.fromkeys(("true", "True", "t", "1"), True)
+_FLAGS |= dict.fromkeys(("false", "False", "f", "0"), False)
+
+
+class Rule(NamedTuple):
+    """How one field is read. Left out of the text, it is `default`."""
+
+    convert: Callable[[Field], Any]
+    default: Any = None
+    repeats: bool = False
+
+
+Table = Mapping[str, Rule]
+
+
+class Options:
+    """A block's fields, as attributes."""
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        self.__dict__.update(values)
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(name)
+
+
+def read(message: Message, table: Table, block_name: str) -> Options:
+    values: dict[str, Any] = {}
+    for field in message:
+        rule = table.get(field.name)
+        if rule is None:
+            hint = suggestion(field.name, table)
+            raise field.place.error(f"unknown field {field.name!r} in {block_name}{hint}")
+        if rule.repeats:
+            values.setdefault(field.name, []).append(rule.convert(field))
+        elif field.name in values:
+            raise field.place.error(f"{field.name} is given twice in {block_name}")
+        else:
+            values[field.name] = rule.convert(field)
+    for name, rule in table.items():
+        values.setdefault(name, [] if rule.repeats else rule.default)
+    return Options(values)
+
+
+def suggestion(name: str, known: Iterable[str], likeness: float = 0.5) -> str:
+    by_lower_case = {candidate.lower(): candidate for candidate in known}
+    close = difflib.get_close_matches(name[:80].lower(), by_lower_case, 1, likeness)
+    return f"; did you mean {by_lower_case[close[0]]!r}?" if close else ""
+
+
+def _word(field: Field) -> str:
+    """The value if it is a bare word, and otherwise something that no word's pattern matches."""
+    return field.value.text if isinstance(field.value, Scalar) and not field.value.quoted else ""
+
+
+def _wrong(field: Field, expected: str) -> Exception:
+    got = "a block"
+    if isinstance(field.value, Scalar):
+        got = f"{'the string ' if field.value.quoted else ''}{field.value.text[:40]!r}"
+    return field.place.error(f"{field.name} must be {expected}, got {got}")
+
+
+def _as_integer(word: str) -> int | None:
+    match = _INTEGER.fullmatch(word)
+    if match is None:
+        return None
+    sign, hexadecimal, octal, decimal = match.groups()
+    return int(sign + (hexadecimal or octal or decimal), 16 if hexadecimal else 8 if octal else 10)
+
+
+def _as_real(word: str) -> float | None:
+    match = _REAL.fullmatch(word)
+    if match is None:
+        return None
+    value = float(match[1] or match[2])
+    # Caffe's fields are float32, and torch refuses a scalar that overflows its tensor's type.
+    return array.array("f", [value])[0] if abs(value) > 3.4e38 else value
+
+
+def integer(default: int | None = None, *, least: int = -(1 << 31), bits: int = 32) -> Rule:
+    most = (1 << bits - 1) - 1
+
+    def convert(field: Field) -> int:
+        value = _as_integer(_word(field))
+        if value is None:
+            raise _wrong(field, "an integer")
+        if not least <= value <= most:
+            raise _wrong(field, f"at least {least}" if value < least else f"at most {most}")
+        return value
+
+    return Rule(convert, default)
+
+
+def count(default: int | None = None) -> Rule:
+    return integer(default, least=0)
+
+
+def positive(default: int | None = None) -> Rule:
+    return integer(default, least=1)
+
+
+def real(default: float | None = None) -> Rule:
+    def convert(field: Field) -> float:
+        value = _as_real(_word(field))
+        if value is None:
+            raise _wrong(field, "a number")
+        return value
+
+    return Rule(convert, default)
+
+
+def flag(default: bool | None = None) -> Rule:
+    def convert(field: Field) -> bool:
+        if _word(field) not in _FLAGS:
+            raise _wrong(field, "true or false")
+        return _FLAGS[_word(field)]
+
+    return Rule(convert, default)
+
+
+def string(default: str | None = None) -> Rule:
+    def convert(field: Field) -> str:
+        if not (isinstance(field.value, Scalar) and field.value.quoted):
+            raise _wrong(field, "a string in quotes")
+        return field.value.text
+
+    return Rule(convert, default)
+
+
+def enum(names: str, default: str | None = None, *, first: int = 0) -> Rule:
+    """`names` are in the order of their numbers, which start at `first` and may stand for them."""
+    spellings = {name: name for name in names.split()}
+    spellings |= {str(number): name for number, name in enumerate(names.split(), first)}
+
+    def convert(field: Field) -> str:
+        if _word(field) not in spellings:
+            raise _wrong(field, " or ".join(names.split()))
+        return spellings[_word(field)]
+
+    return Rule(convert, default)
+
+
+def fields_of(field: Field) -> Message:
+    if isinstance(field.value, Scalar):
+        raise _wrong(field, "a block in braces")
+    return field.value
+
+
+def block(table: Table) -> Rule:
+    """Left out, a block has its fields' defaults."""
+    return Rule(lambda field: read(fields_of(field), table, field.name), read([], table, ""))
+
+
+def repeated(rule: Rule) -> Rule:
+    return rule._replace(repeats=True)
+
+
+def ignored(names: str) -> Table:
+    return dict.fromkeys(names.split(), Rule(lambda field: None, repeats=True))
+
+
+def shape(least: int = 0) -> Rule:
+    dims = block({"dim": repeated(integer(least=least, bits=64))})
+    return Rule(lambda field: tuple(dims.convert(field).dim))
+
+
+ENGINE = ignored("engine")
+
+
+def as_mapping(message: Message) -> dict[str, Any]:
+    """A block without a table, as plain values. A field that occurs again becomes a list."""
+    groups: dict[str, list[Any]] = {}
+    for field in message:
+        groups.setdefault(field.name, []).append(_plain(field.value))
+    return {name: values if len(values) > 1 else values[0] for name, values in groups.items()}
+
+
+def _plain(value: Scalar | Message) -> Any:
+    if not isinstance(value, Scalar):
+        return as_mapping(value)
+    if value.quoted:
+        return value.text
+    guesses = _as_integer(value.text), _as_real(value.text), _FLAGS.get(value.text), value.text
+    return next(guess for guess in guesses if guess is not None)

@@ -1,0 +1,97 @@
+"""A net's wiring, and the steps that lead from the blobs given to the blobs wanted."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torchops.caffe._fields import suggestion
+
+# A layer's key, bottoms, tops and loss weights. Silence, which never runs, has the key "".
+Wire = tuple[str, list[str], list[str], list[float]]
+
+
+class Step(NamedTuple):
+    key: str
+    bottoms: list[int]
+    tops: list[int]
+    # The slots that no later step reads.
+    spent: list[int]
+    # Whether its one bottom is the previous step's one top, and nothing else needs that.
+    is_chained: bool
+
+
+class Plan(NamedTuple):
+    given: list[int]
+    steps: list[Step]
+    wanted: dict[str, int]
+
+
+class Graph:
+    """Every top has a slot of its own, so a layer that works in place only takes over a name."""
+
+    def __init__(self, inputs: Sequence[str], wiring: Sequence[Wire]) -> None:
+        self.slots = {name: slot for slot, name in enumerate(inputs)}
+        self.first_slots = dict(self.slots)
+        self.names = list(inputs)
+        self.nodes: list[tuple[str, list[int], list[int]]] = []
+        unread = set(inputs)
+        losses = []
+        for key, bottoms, tops, weights in wiring:
+            read = [self.slots[name] for name in bottoms]
+            written = list(range(len(self.names), len(self.names) + len(tops)))
+            self.names += tops
+            for name, slot in zip(tops, written, strict=True):
+                self.slots[name] = slot
+                if not bottoms:
+                    self.first_slots[name] = slot
+            unread.difference_update(bottoms)
+            unread.update(tops)
+            losses += [(slot, key, w) for slot, w in zip(written, weights, strict=False) if w]
+            if key:
+                self.nodes.append((key, read, written))
+
+        self.loss_weights: dict[str, float] = {}
+        for slot, key, weight in losses:
+            name = self.names[slot]
+            if self.slots[name] != slot:  # a later layer works in place on it
+                name = f"{name}_{key}"
+                self.slots[name] = slot
+            self.loss_weights[name] = weight
+        self.outputs = sorted(unread | set(self.loss_weights))
+        self.num_inputs = len(inputs)
+        # One more takes the tops that the caller has given instead.
+        self.num_slots = len(self.names) + 1
+
+    def slot(self, name: str, argument: str) -> int:
+        if name not in self.slots:
+            hint = suggestion(str(name), self.slots)
+            raise ValueError(f"{argument} names {name!r}, which is not a blob of the net{hint}")
+        return self.slots[name]
+
+    def plan(self, inputs: Sequence[str], outputs: Sequence[str] | None) -> Plan:
+        given = [self.first_slots.get(name, self.slot(name, "inputs")) for name in inputs]
+        wanted = {}
+        for name in self.outputs if outputs is None else outputs:
+            slot = self.slot(name, "outputs")
+            # An input that no layer reads is an output to Caffe, but need not be given.
+            if outputs is not None or slot >= self.num_inputs or slot in given:
+                wanted[name] = slot
+
+        needed = set(wanted.values())
+        chosen = []
+        for key, bottoms, tops in reversed(self.nodes):
+            made = [self.num_slots - 1 if slot in given else slot for slot in tops]
+            if any(slot in needed for slot in made) or (outputs is None and not tops):
+                chosen.append((key, bottoms, made, [s for s in bottoms + made if s not in needed]))
+                needed.update(bottoms)
+        missing = [self.names[s] for s in range(self.num_inputs) if s in needed and s not in given]
+        if missing:
+            raise ValueError(
+                f"the net needs the input(s) {missing} too, got only {list(inputs)}; "
+                "run(inputs, outputs) needs only those that its outputs depend on"
+            )
+
+        steps: list[Step] = []
+        for key, bottoms, tops, spent in reversed(chosen):
+            follows = len(steps) > 0 and len(bottoms) == 1 and steps[-1].tops == bottoms
+            steps.append(Step(key, bottoms, tops, spent, follows and bottoms[0] in spent))
+        return Plan(given, steps, wanted)

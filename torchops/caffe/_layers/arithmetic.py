@@ -1,0 +1,152 @@
+"""Sums, products and maxima: between blobs, with learned factors, or over trailing axes."""
+
+# ruff: noqa: RUF012
+
+import functools
+
+import torch
+from torch import Tensor
+
+from torchops.caffe._errors import Shape
+from torchops.caffe._fields import ENGINE, enum, flag, integer, real, repeated
+from torchops.caffe._fillers import filler
+from torchops.caffe._layers.base import MANY, Blob, Layer, Shapes, Tensors, built_in, widened
+
+
+@built_in("Eltwise")
+class Eltwise(Layer):
+    blocks = {
+        "eltwise_param": {
+            "operation": enum("PROD SUM MAX", "SUM"),
+            "coeff": repeated(real()),
+            "stable_prod_grad": flag(True),  # ours always is
+            **ENGINE,
+        }
+    }
+    bottom_counts = (2, MANY)
+    keeps_grid = True
+    top_is_scratch = True
+
+    def setup(self) -> None:
+        given, needed = self.options.coeff, self.num_bottoms
+        self.require(len(given) in (0, needed), f"needs a coeff for each of {needed} bottoms")
+        self.require(not given or self.options.operation != "PROD", "PROD takes no coeff")
+
+    def top_shapes(self, shapes: Shapes) -> list[Shape]:
+        self.require_equal(shapes)
+        return [shapes[0]]
+
+    def forward(self, bottoms: Tensors, blobs: Tensors, training: bool) -> Tensors:
+        first, second, *rest = bottoms
+        # Compiled code skips `top_shapes`, and here torch would broadcast in silence.
+        if torch.compiler.is_compiling() and any(b.shape != first.shape for b in bottoms):
+            raise self.spec.error("needs bottoms of one shape")
+        if self.options.operation == "PROD":
+            return [functools.reduce(torch.mul, bottoms)]
+        if self.options.operation == "MAX":
+            top = torch.where(first > second, first, second)
+            for bottom in rest:
+                top = torch.where(bottom > top, bottom, top)
+            return [top]
+        coeffs = self.options.coeff or [1] * len(bottoms)
+        top = first if coeffs[0] == 1 else first * coeffs[0]
+        for bottom, coeff in zip(bottoms[1:], coeffs[1:], strict=True):
+            top = top + (bottom if coeff == 1 else bottom * coeff)
+        return [top]
+
+
+class _Broadcast(Layer):
+    """The operand, a blob or a second bottom, has the shape of some of the first bottom's axes."""
+
+    bottom_counts = (1, 2)
+    keeps_grid = True
+    top_is_scratch = True
+
+    def operand_shape(self, shapes: Shapes) -> Shape:
+        shape, length = shapes[0], self.options.num_axes
+        if len(shapes) == 2:
+            length = len(shapes[1])
+        if length == 0:
+            return ()
+        axis = self.axis(self.options.axis, shape)
+        covered = shape[axis:] if length == -1 else shape[axis : axis + length]
+        self.require(len(covered) >= length, f"needs {length} axes from {axis} on, got {shape}")
+        return covered
+
+    def top_shapes(self, shapes: Shapes) -> list[Shape]:
+        expected = self.operand_shape(shapes)
+        fits = len(shapes) == 1 or shapes[1] == expected
+        self.require(fits, f"needs a second bottom of shape {expected}, got {shapes[-1]}")
+        return [shapes[0]]
+
+    def aligned(self, operand: Tensor, x: Tensor) -> Tensor:
+        if operand.dim() == 0:
+            return operand
+        trailing = x.dim() - self.options.axis % x.dim() - operand.dim()
+        return operand[(..., *[None] * trailing)]
+
+
+_SPAN = {"axis": integer(1), "num_axes": integer(1, least=-1)}
+
+
+@built_in("Scale")
+class Scale(_Broadcast):
+    blocks = {
+        "scale_param": {
+            **_SPAN,
+            "filler": filler(1.0),
+            "bias_term": flag(False),
+            "bias_filler": filler(),
+        }
+    }
+
+    def setup(self) -> None:
+        learns_scale = self.num_bottoms == 1
+        self.blob_names = ("weight",) * learns_scale + ("bias",) * self.options.bias_term
+        self.is_per_channel = learns_scale and self.options.axis == self.options.num_axes == 1
+
+    def blobs(self, shapes: Shapes) -> list[Blob]:
+        fillers = {"weight": self.options.filler, "bias": self.options.bias_filler}
+        return [Blob(self.operand_shape(shapes), fillers[name]) for name in self.blob_names]
+
+    def forward(self, bottoms: Tensors, blobs: Tensors, training: bool) -> Tensors:
+        x, *operands = *bottoms, *blobs
+        scale, *bias = (self.aligned(operand, x) for operand in operands)
+        return [torch.addcmul(bias[0], x, scale) if bias else x * scale]
+
+
+@built_in("Bias")
+class Bias(_Broadcast):
+    blocks = {"bias_param": {**_SPAN, "filler": filler()}}
+
+    def setup(self) -> None:
+        self.blob_names = ("bias",) * (self.num_bottoms == 1)
+
+    def blobs(self, shapes: Shapes) -> list[Blob]:
+        return [Blob(self.operand_shape(shapes), self.options.filler)]
+
+    def forward(self, bottoms: Tensors, blobs: Tensors, training: bool) -> Tensors:
+        x, bias = *bottoms, *blobs
+        return [x + self.aligned(bias, x)]
+
+
+@built_in("Reduction")
+class Reduction(Layer):
+    blocks = {
+        "reduction_param": {
+            "operation": enum("SUM ASUM SUMSQ MEAN", "SUM", first=1),
+            "axis": integer(0),
+            "coeff": real(1.0),
+        }
+    }
+
+    def top_shapes(self, shapes: Shapes) -> list[Shape]:
+        return [shapes[0][: self.axis(self.options.axis, shapes[0])]]
+
+    def forward(self, bottoms: Tensors, blobs: Tensors, training: bool) -> Tensors:
+        operation = self.options.operation
+        terms = widened(bottoms[0]).flatten(self.options.axis)
+        if operation in ("ASUM", "SUMSQ"):
+            terms = terms.abs() if operation == "ASUM" else terms * terms
+        total = terms.mean(-1) if operation == "MEAN" else terms.sum(-1)
+        return [(total * self.options.coeff).to(bottoms[0].dtype)]

@@ -1,0 +1,281 @@
+"""Losses, and Accuracy. Labels are floats in Caffe, and here may be integers too."""
+
+# ruff: noqa: RUF012
+
+import math
+import os
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from torchops.caffe._binary import load_blob
+from torchops.caffe._errors import Shape
+from torchops.caffe._fields import enum, flag, integer, positive, real, repeated, string
+from torchops.caffe._layers.base import (
+    Layer,
+    Shapes,
+    Tensors,
+    built_in,
+    is_exporting,
+    portable_softmax,
+    wide,
+    widened,
+)
+from torchops.caffe._layers.normalization import SOFTMAX_FIELDS, safe_sqrt
+from torchops.logits._cross_entropy import cross_entropy
+from torchops.logits._softmax import log_softmax
+
+_LOSS_FIELDS = {
+    "ignore_label": integer(),
+    "normalization": enum("FULL VALID BATCH_SIZE NONE"),
+    "normalize": flag(),
+}
+# Caffe's floors under a probability whose logarithm it takes.
+_FLT_MIN = torch.finfo(torch.float32).tiny
+_LOG_THRESHOLD = 1e-20
+_NO_LABEL = 1 << 40  # beyond any label of Caffe's
+
+
+def _floored(value: Tensor, floor: float) -> Tensor:
+    """As in Caffe, the floor changes the value but not the gradient."""
+    value = value.clamp(min=torch.finfo(value.dtype).min)
+    return value.detach().clamp(min=floor) + (value - value.detach())
+
+
+def _by_class(scores: Tensor, axis: int) -> Tensor:
+    """(outer, classes, inner)."""
+    axis %= scores.dim()
+    return scores[None, ..., None].flatten(axis + 2).flatten(0, axis)
+
+
+class _Scoring(Layer):
+    bottom_counts = (2, 2)
+    integer_bottoms = (1,)
+
+    def require_labels(self, shapes: Shapes, axis: int) -> int:
+        """Checks that there is one for each prediction, and returns the number of classes."""
+        axis = self.axis(axis, shapes[0])
+        self.require(shapes[0][axis] > 0, f"the scores have no classes: {shapes[0]}")
+        self.require_count("labels", shapes[1], math.prod(shapes[0]) // shapes[0][axis])
+        return shapes[0][axis]
+
+    def labels(self, values: Tensor, scores: Tensor, ignored: int | None) -> tuple[Tensor, Tensor]:
+        """Indices, 0 where ignored, and whether each counts. Both are (outer, 1, inner)."""
+        values = values.reshape(scores.shape[0], 1, scores.shape[2])
+        counted = values.long() != (_NO_LABEL if ignored is None else ignored)
+        return self.indices(values.masked_fill(~counted, 0), scores.shape[1], "label"), counted
+
+
+class _Loss(_Scoring):
+    is_loss = True
+
+    def top_shapes(self, shapes: Shapes) -> list[Shape]:
+        alike = shapes[0][:1] == shapes[1][:1] != ()
+        self.require(alike, f"needs bottoms with equally many items, got {list(shapes[:2])}")
+        self.check(shapes)
+        return [(), shapes[0]][: self.num_tops]
+
+    def check(self, shapes: Shapes) -> None:
+        raise NotImplementedError
+
+    def loss(self, bottoms: Tensors, blobs: Tensors) -> Tensor:
+        raise NotImplementedError
+
+    def forward(self, bottoms: Tensors, blobs: Tensors, training: bool) -> Tensors:
+        dtype = bottoms[0].dtype
+        autocasts = not bottoms[0].is_meta and torch.is_autocast_enabled(bottoms[0].device.type)
+        loss = self.loss(bottoms, blobs)
+        tops = [loss if autocasts else loss.to(dtype)]
+        if self.num_tops == 2:
+            tops.append(portable_softmax(bottoms[0], self.options.axis))
+        return tops
+
+    def normalized(self, total: Tensor, items: int, counted: Tensor, default: str) -> Tensor:
+        fields = self.given.loss_param
+        legacy = (
+            default if fields.normalize is None else "VALID" if fields.normalize else "BATCH_SIZE"
+        )
+        mode = fields.normalization or legacy
+        if mode == "VALID":
+            return total / counted.sum().clamp(min=1)
+        if mode == "NONE":
+            return total
+        divisor: int = torch.sym_max(counted.numel() if mode == "FULL" else items, 1)
+        return total / divisor
+
+
+@built_in("SoftmaxWithLoss")
+class SoftmaxWithLoss(_Loss):
+    blocks = {
+        "softmax_param": SOFTMAX_FIELDS,
+        "loss_param": _LOSS_FIELDS,
+        "softmaxloss_param": {"ignore_label": repeated(integer())},  # DeepLab's
+    }
+    top_counts = (1, 2)
+
+    def setup(self) -> None:
+        labels = [self.given.loss_param.ignore_label, *self.given.softmaxloss_param.ignore_label]
+        self.ignored = [label for label in labels if label is not None] or [_NO_LABEL]
+
+    def check(self, shapes: Shapes) -> None:
+        self.require_labels(shapes, self.options.axis)
+
+    def loss(self, bottoms: Tensors, blobs: Tensors) -> Tensor:
+        scores, ignored = _by_class(bottoms[0], self.options.axis), self.ignored[0]
+        labels = bottoms[1].detach().long().reshape(scores.shape[0], scores.shape[2])
+        for other in self.ignored[1:]:
+            labels = labels.masked_fill(labels == other, ignored)
+        per_label = F.cross_entropy if is_exporting() else cross_entropy
+        try:
+            losses = per_label(scores, labels, ignore_index=ignored, reduction="none")
+        except IndexError as error:
+            raise IndexError(f"{self.spec}: {error}") from None
+        total = -_floored(-widened(losses), math.log(_FLT_MIN)).sum()
+        return self.normalized(total, scores.shape[0], labels != ignored, "VALID")
+
+
+@built_in("InfogainLoss")
+class InfogainLoss(_Loss):
+    """The matrix is a third bottom, or is read from the file `source`."""
+
+    blocks = {
+        "infogain_loss_param": {"source": string(), "axis": integer(1)},
+        "loss_param": _LOSS_FIELDS,
+    }
+    bottom_counts = (2, 3)
+    top_counts = (1, 2)
+
+    def setup(self) -> None:
+        if self.num_bottoms == 2:
+            self.required("source")
+
+    def constants(self) -> dict[str, Tensor]:
+        if self.num_bottoms == 3:
+            return {}
+        source = self.options.source
+        beside = os.path.join(os.path.dirname(self.spec.place.source), source)
+        path = next(filter(os.path.isfile, (source, beside)), None)
+        if path is None:
+            raise self.spec.error(f"its source, {source!r}, is not a file")
+        return {"infogain": load_blob(path)}
+
+    def check(self, shapes: Shapes) -> None:
+        classes = self.require_labels(shapes, self.options.axis)
+        if self.num_bottoms == 3:
+            self.require_count("infogain values", shapes[2], classes * classes)
+
+    def loss(self, bottoms: Tensors, blobs: Tensors) -> Tensor:
+        scores = widened(_by_class(bottoms[0], self.options.axis))
+        classes, matrix = scores.shape[1], [*bottoms, *blobs][2]
+        if matrix.numel() != classes * classes:
+            raise self.spec.error(f"its source has {matrix.numel()} values for {classes} classes")
+        labels, counted = self.labels(bottoms[1], scores, self.given.loss_param.ignore_label)
+        gains = matrix.detach().reshape(classes, classes)[labels[:, 0]].transpose(1, 2)
+        scores = scores.masked_fill(~counted, 0)
+        logs = scores.log_softmax(1) if is_exporting() else log_softmax(scores, 1)
+        total = -(gains * counted * _floored(logs, math.log(_LOG_THRESHOLD))).sum()
+        return self.normalized(total, scores.shape[0], counted, "VALID")
+
+
+@built_in("SigmoidCrossEntropyLoss")
+class SigmoidCrossEntropyLoss(_Loss):
+    blocks = {"loss_param": _LOSS_FIELDS}
+
+    def check(self, shapes: Shapes) -> None:
+        self.require_count("targets", shapes[1], math.prod(shapes[0]))
+
+    def loss(self, bottoms: Tensors, blobs: Tensors) -> Tensor:
+        logits, ignored = widened(bottoms[0]), self.options.ignore_label
+        targets = bottoms[1].reshape(logits.shape).to(logits.dtype)
+        counted = targets.long() != (_NO_LABEL if ignored is None else ignored)
+        logits = logits.masked_fill(~counted, 0)
+        losses = F.binary_cross_entropy_with_logits(logits, targets, reduction="none")
+        return self.normalized((losses * counted).sum(), logits.shape[0], counted, "BATCH_SIZE")
+
+
+@built_in("EuclideanLoss")
+class EuclideanLoss(_Loss):
+    def check(self, shapes: Shapes) -> None:
+        self.require_count("targets", shapes[1], math.prod(shapes[0]))
+
+    def loss(self, bottoms: Tensors, blobs: Tensors) -> Tensor:
+        errors = widened(bottoms[0]) - bottoms[1].reshape(bottoms[0].shape)
+        return (errors * errors).sum() / (2 * errors.shape[0])
+
+
+class _OneLabelAnItem(_Loss):
+    def check(self, shapes: Shapes) -> None:
+        self.require_count("labels", shapes[1], shapes[0][0])
+
+    def scores_and_labels(self, bottoms: Tensors) -> tuple[Tensor, Tensor]:
+        scores = widened(bottoms[0])[..., None].flatten(1)
+        return scores, self.indices(bottoms[1].reshape(-1, 1), scores.shape[1], "label")
+
+
+@built_in("HingeLoss")
+class HingeLoss(_OneLabelAnItem):
+    blocks = {"hinge_loss_param": {"norm": enum("L1 L2", "L1", first=1)}}
+
+    def loss(self, bottoms: Tensors, blobs: Tensors) -> Tensor:
+        scores, labels = self.scores_and_labels(bottoms)
+        is_label = torch.arange(scores.shape[1], device=scores.device) == labels
+        margins = torch.relu(1 + torch.where(is_label, -scores, scores))
+        return (margins if self.options.norm == "L1" else margins * margins).sum() / scores.shape[0]
+
+
+@built_in("MultinomialLogisticLoss")
+class MultinomialLogisticLoss(_OneLabelAnItem):
+    def loss(self, bottoms: Tensors, blobs: Tensors) -> Tensor:
+        probabilities, labels = self.scores_and_labels(bottoms)
+        return -_floored(probabilities.gather(1, labels), _LOG_THRESHOLD).log().mean()
+
+
+@built_in("ContrastiveLoss")
+class ContrastiveLoss(_Loss):
+    blocks = {"contrastive_loss_param": {"margin": real(1.0), "legacy_version": flag(False)}}
+    bottom_counts = (3, 3)
+    integer_bottoms = (2,)
+
+    def check(self, shapes: Shapes) -> None:
+        self.require_count("features", shapes[1], math.prod(shapes[0]))
+        self.require_count("similarity labels", shapes[2], shapes[0][0])
+
+    def loss(self, bottoms: Tensors, blobs: Tensors) -> Tensor:
+        first, second = (widened(bottom)[..., None].flatten(1) for bottom in bottoms[:2])
+        squares = (first - second).square().sum(1)
+        if self.options.legacy_version:
+            apart = torch.relu(self.options.margin - squares)
+        else:
+            apart = torch.relu(self.options.margin - safe_sqrt(squares)).square()
+        return torch.where(bottoms[2].flatten().long() != 0, squares, apart).mean() / 2
+
+
+@built_in("Accuracy")
+class Accuracy(_Scoring):
+    """A class that ties with the label counts against it. A second top is per class."""
+
+    blocks = {
+        "accuracy_param": {"top_k": positive(1), "axis": integer(1), "ignore_label": integer()}
+    }
+    top_counts = (1, 2)
+
+    def top_shapes(self, shapes: Shapes) -> list[Shape]:
+        classes, top_k = self.require_labels(shapes, self.options.axis), self.options.top_k
+        self.require(top_k <= classes, f"top_k is {top_k}, but there are {classes} classes")
+        return [(), (classes,)][: self.num_tops]
+
+    def forward(self, bottoms: Tensors, blobs: Tensors, training: bool) -> Tensors:
+        scores = _by_class(bottoms[0].detach(), self.options.axis)
+        labels, counted = self.labels(bottoms[1], scores, self.options.ignore_label)
+        rank = (scores >= scores.gather(1, labels)).sum(1, keepdim=True)
+        hits = counted & (rank >= 1) & (rank <= self.options.top_k)  # NaN has rank 0
+        tallies = [(hits.sum(), counted.sum())]
+        if self.num_tops == 2:
+            zeros, classes = labels.new_zeros(scores.shape[1]), labels.flatten()
+            right, seen = (
+                zeros.scatter_add(0, classes, n.flatten().long()) for n in (hits, counted)
+            )
+            tallies.append((right, seen))
+        dtype = scores.dtype
+        return [(n.to(wide(dtype)) / total.clamp(min=1)).to(dtype) for n, total in tallies]

@@ -1,0 +1,115 @@
+"""CRF-as-RNN's MultiStageMeanfield (Zheng et al., 2015), on our lattice."""
+
+# ruff: noqa: RUF012
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from torchops.caffe._errors import Shape
+from torchops.caffe._fields import enum, positive, real, string
+from torchops.caffe._fillers import Filler
+from torchops.caffe._layers.base import Blob, Layer, Shapes, Tensors, built_in, widened
+from torchops.lattice._lattice import TransientLattice
+from torchops.logits._softmax import softmax
+
+_THETAS = ("theta_alpha", "theta_beta", "theta_gamma")
+_MAX_ITERATIONS = 10_000
+_MAX_IMAGE_CHANNELS = 30  # the lattice has at most 32 axes
+
+
+class _NormalizedFilter:
+    """The original's Gaussian filter, over positions (B, D, N).
+
+    The original takes four points at a time, so unless N is a multiple of 4 its lattice also has
+    the vertices of a point at the origin. That point carries no data, but relays the blur.
+    """
+
+    def __init__(self, pos: Tensor) -> None:
+        self.points = pos.shape[2]
+        self.spare = 1 if self.points % 4 else 0
+        self.lattice = TransientLattice(F.pad(pos, (0, self.spare)), offset=False)
+        self.gain = 1 / self.blurred(torch.ones_like(pos[:, :1]))
+
+    def blurred(self, data: Tensor) -> Tensor:
+        if not self.spare:
+            return self.lattice.filter(data)
+        return self.lattice.filter(F.pad(data, (0, 1)))[..., : self.points]
+
+    def __call__(self, data: Tensor) -> Tensor:
+        return self.blurred(data) * self.gain
+
+
+@built_in("MultiStageMeanfield")
+class MultiStageMeanfield(Layer):
+    """Its bottoms are the unary scores, the first scores, and the image."""
+
+    blocks = {
+        "multi_stage_meanfield_param": {
+            "num_iterations": positive(1),
+            **dict.fromkeys(_THETAS, real(10.0)),
+            "compatibility_mode": enum("POTTS", "POTTS"),
+            # A later version's first weights, one for each class.
+            "spatial_filter_weights_str": string(),
+            "bilateral_filter_weights_str": string(),
+            # The original declares these and reads none of them.
+            "threshold": real(),
+            "spatial_filter_weight": real(),
+            "bilateral_filter_weight": real(),
+            "forced_spatial_filter_weight": real(),
+            "forced_bilateral_filter_weight": real(),
+        }
+    }
+    bottom_counts = (3, 3)
+    blob_names = ("spatial_weight", "bilateral_weight", "compatibility")
+    keeps_grid = True
+
+    def setup(self) -> None:
+        few_enough = self.options.num_iterations <= _MAX_ITERATIONS
+        self.require(few_enough, f"num_iterations is limited to {_MAX_ITERATIONS}")
+        for name in _THETAS:
+            self.require(getattr(self.options, name) > 0, f"{name} must be positive")
+
+    def top_shapes(self, shapes: Shapes) -> list[Shape]:
+        unary, _, image = shapes
+        self.require_equal(shapes[:2])
+        self.require_axes(unary, 4, 4)
+        fits = image[:1] + image[2:] == unary[:1] + unary[2:] and image[1] <= _MAX_IMAGE_CHANNELS
+        cause = f"needs an image like the scores {unary}, of at most {_MAX_IMAGE_CHANNELS} channels"
+        self.require(fits, f"{cause}, got {image}")
+        return [unary]
+
+    def diagonal(self, name: str, default: float, classes: int) -> Filler:
+        text = getattr(self.options, name, None)
+        try:
+            values = [default] if text is None else [float(word) for word in text.split()]
+        except ValueError:
+            values = []
+        fits = len(values) in (1, classes)
+        self.require(fits, f"{name} must hold a number for each of {classes} classes")
+        return lambda blob: blob.zero_()[0, 0].diagonal().copy_(torch.tensor(values))
+
+    def blobs(self, shapes: Shapes) -> list[Blob]:
+        classes = shapes[0][1]
+        starts = {"spatial_filter_weights_str": 3, "bilateral_filter_weights_str": 5, "potts": -1}
+        fillers = [self.diagonal(name, default, classes) for name, default in starts.items()]
+        return [Blob((1, 1, classes, classes), filler) for filler in fillers]
+
+    def forward(self, bottoms: Tensors, blobs: Tensors, training: bool) -> Tensors:
+        options, shape = self.options, bottoms[0].shape
+        unary, scores = (widened(bottom).flatten(2) for bottom in bottoms[:2])
+        colours = bottoms[2].detach().to(unary.dtype).flatten(2)
+        rows, columns = (torch.arange(n, dtype=unary.dtype, device=unary.device) for n in shape[2:])
+        xy = torch.stack(torch.meshgrid(columns, rows, indexing="xy")).flatten(1)[None]
+        spatial = _NormalizedFilter(xy / options.theta_gamma)
+        features = (xy / options.theta_alpha).expand(shape[0], -1, -1), colours / options.theta_beta
+        bilateral = _NormalizedFilter(torch.cat(features, 1))
+
+        spatial_weight, bilateral_weight, compatibility = (widened(blob[0]) for blob in blobs)
+        spatial_mix = (-compatibility @ spatial_weight).expand(shape[0], -1, -1)
+        bilateral_mix = (-compatibility @ bilateral_weight).expand(shape[0], -1, -1)
+        for _ in range(options.num_iterations):
+            beliefs = softmax(scores, 1)
+            scores = torch.baddbmm(unary, spatial_mix, spatial(beliefs))
+            scores = torch.baddbmm(scores, bilateral_mix, bilateral(beliefs))
+        return [scores.reshape(shape).to(bottoms[0].dtype)]

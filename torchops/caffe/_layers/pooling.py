@@ -1,0 +1,270 @@
+"""Pooling and SPP, with Caffe's sizes and divisors, and DeepLab's Interp."""
+
+# ruff: noqa: RUF012
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from torchops.caffe._errors import Shape
+from torchops.caffe._fields import ENGINE, count, enum, flag, integer, positive
+from torchops.caffe._layers.base import (
+    Layer,
+    Shapes,
+    Tensors,
+    Window,
+    as_floats,
+    built_in,
+    is_exporting,
+    widened,
+)
+
+_METHOD = enum("MAX AVE STOCHASTIC", "MAX")
+_MAX_PYRAMID_HEIGHT = 16
+
+
+class Pool(NamedTuple):
+    method: str
+    kernel: Shape
+    stride: Shape
+    pad: Shape
+    ceil: bool = True
+
+    def sizes(self, bottom: Sequence[int]) -> list[int]:
+        sizes = []
+        for size, kernel, stride, pad in zip(
+            bottom, self.kernel, self.stride, self.pad, strict=True
+        ):
+            steps = (size + 2 * pad - kernel + (stride - 1 if self.ceil else 0)) // stride
+            if self.pad[0] or self.pad[1]:  # only then must the last window start in the image
+                steps = torch.sym_min(steps, (size + pad - 1) // stride)
+            sizes.append(steps + 1)
+        return sizes
+
+    def torch_agrees(self, exporting: bool) -> bool:
+        """Whether torch's pooling is Caffe's for every size of input.
+
+        Torch drops a last window that starts beyond the image. ONNX's runtimes differ on that, and
+        on the divisor of a padded window that overhangs.
+        """
+        for kernel, stride, pad in zip(self.kernel, self.stride, self.pad, strict=True):
+            if 2 * pad > kernel or (self.ceil and stride > kernel - (pad if exporting else 0)):
+                return False
+            if exporting and self.ceil and self.method == "AVE" and any(self.pad) and stride > 1:
+                return False
+        return self.method != "STOCHASTIC"
+
+    def padded(self, x: Tensor, value: float) -> Tensor:
+        """Exactly the area that the windows cover."""
+        widths: list[int] = []
+        for axis, steps in enumerate(self.sizes(x.shape[2:])):
+            covered = (steps - 1) * self.stride[axis] + self.kernel[axis]
+            widths = [self.pad[axis], covered - self.pad[axis] - x.shape[2 + axis], *widths]
+        return F.pad(x, widths, value=value)
+
+    def run(self, x: Tensor, training: bool) -> Tensor:
+        method, kernel, stride, pad, ceil = self
+        if self.torch_agrees(is_exporting()):
+            if method == "MAX":
+                return F.max_pool2d(x, kernel, stride, pad, ceil_mode=ceil)
+            return F.avg_pool2d(x, kernel, stride, pad, ceil, count_include_pad=any(pad))
+        if method == "MAX":
+            return F.max_pool2d(self.padded(x, torch.finfo(x.dtype).min), kernel, stride)
+        if method == "STOCHASTIC":
+            return self.stochastic(x, training)
+        # The divisor counts the stated padding, but not what rounding up adds beyond it.
+        counted = F.pad(torch.ones_like(x[:1, :1]), [pad[1], pad[1], pad[0], pad[0]], value=1.0)
+        covered = self.padded(x, 0.0)
+        beyond = [0, covered.shape[3] - counted.shape[3], 0, covered.shape[2] - counted.shape[2]]
+        share = F.avg_pool2d(F.pad(counted, beyond), kernel, stride)
+        return F.avg_pool2d(covered, kernel, stride) / share.masked_fill(share == 0, 1)
+
+    def stochastic(self, x: Tensor, training: bool) -> Tensor:
+        """A value drawn in proportion to its size, or at test time the mean of such draws."""
+        windows = self.padded(widened(x), 0.0).unfold(2, self.kernel[0], self.stride[0])
+        windows = windows.unfold(3, self.kernel[1], self.stride[1]).flatten(4)
+        if not training:
+            total = windows.sum(4) + torch.finfo(torch.float32).tiny
+            return ((windows * windows).sum(4) / total).to(x.dtype)
+        running = windows.detach().cumsum(4)
+        reached = running >= (1 - torch.rand_like(running[..., -1:])) * running[..., -1:]
+        return windows.gather(4, reached.byte().argmax(4, keepdim=True))[..., 0].to(x.dtype)
+
+    def max_with_mask(self, x: Tensor) -> Tensors:
+        """The mask holds each maximum's index in its plane, or -1 for an empty window."""
+        height, width = x.shape[2:]
+        covered = self.padded(x, torch.finfo(x.dtype).min)
+        top, places = F.max_pool2d(covered, self.kernel, self.stride, return_indices=True)
+        rows = places // covered.shape[3] - self.pad[0]
+        columns = places % covered.shape[3] - self.pad[1]
+        inside = (rows >= 0) & (rows < height) & (columns >= 0) & (columns < width)
+        mask = torch.where(inside, rows * width + columns, -1)
+        return [top, as_floats(mask, height * width, x.dtype)]
+
+
+def _global_pool(x: Tensor, method: str, training: bool) -> Tensor:
+    if method == "AVE":
+        return x.mean((2, 3), keepdim=True)
+    if method == "MAX":  # unlike amax, max gives a tie's whole gradient to the first
+        return x.flatten(2).max(2).values[..., None, None]
+    return Pool(method, x.shape[2:], (1, 1), (0, 0)).run(x, training)
+
+
+@built_in("Pooling")
+class Pooling(Layer):
+    blocks = {
+        "pooling_param": {
+            "pool": _METHOD,
+            **dict.fromkeys(("kernel_size", "kernel_h", "kernel_w"), positive()),
+            **dict.fromkeys(("stride", "stride_h", "stride_w"), positive()),
+            **dict.fromkeys(("pad", "pad_h", "pad_w"), count()),
+            "global_pooling": flag(False),
+            "round_mode": enum("CEIL FLOOR"),
+            "ceil_mode": flag(),  # the DenseNet fork's name for it
+            **ENGINE,
+        }
+    }
+
+    def setup(self) -> None:
+        options = self.options
+        kernel = self.pair("kernel_size", "kernel", 0)
+        stride, pad = self.pair("stride", "stride", 1), self.pair("pad", "pad", 0)
+        if options.global_pooling:
+            self.require(not any(kernel), "global_pooling takes no kernel size")
+            self.require(
+                stride == (1, 1) and pad == (0, 0), "global_pooling takes no stride or pad"
+            )
+        else:
+            self.require(all(kernel), "needs kernel_size, or kernel_h and kernel_w")
+            self.require(pad[0] < kernel[0] and pad[1] < kernel[1], "pad must be below the kernel")
+        self.require(options.pool != "STOCHASTIC" or not any(pad), "STOCHASTIC takes no pad")
+        both = options.round_mode is not None and options.ceil_mode is not None
+        self.require(not both, "has both round_mode and ceil_mode")
+        ceil = options.round_mode != "FLOOR" and options.ceil_mode is not False
+        self.pool = Pool(options.pool, kernel, stride, pad, ceil)
+        self.is_native = self.pool.method == "MAX" and self.pool.torch_agrees(exporting=True)
+        self.top_counts = (1, 2 if options.pool == "MAX" else 1)
+
+    def pair(self, name: str, stem: str, default: int) -> tuple[int, int]:
+        both = getattr(self.options, name)
+        height, width = getattr(self.options, f"{stem}_h"), getattr(self.options, f"{stem}_w")
+        if height is None and width is None:
+            return (default, default) if both is None else (both, both)
+        self.require(both is None, f"takes {name}, or {stem}_h and {stem}_w, but not both")
+        self.require(None not in (height, width), f"needs both {stem}_h and {stem}_w")
+        return height, width
+
+    def top_shapes(self, shapes: Shapes) -> list[Shape]:
+        shape = shapes[0]
+        self.require_axes(shape, 4, 4)
+        sizes = [1, 1] if self.options.global_pooling else self.pool.sizes(shape[2:])
+        cause = f"a bottom of shape {shape} is too small for kernel {self.pool.kernel}"
+        self.require(min(*sizes, *shape[1:]) > 0, cause)
+        return [(*shape[:2], *sizes)] * self.num_tops
+
+    def forward(self, bottoms: Tensors, blobs: Tensors, training: bool) -> Tensors:
+        x, (method, kernel, stride, pad, ceil) = bottoms[0], self.pool
+        if self.options.global_pooling:
+            if self.num_tops == 2:
+                return Pool(method, x.shape[2:], stride, pad).max_with_mask(x)
+            return [_global_pool(x, method, training)]
+        if self.num_tops == 2:
+            return self.pool.max_with_mask(x)
+        if self.is_native:
+            return [torch.max_pool2d(x, kernel, stride, pad, 1, ceil)]
+        return [self.pool.run(x, training)]
+
+    def windows(self) -> Sequence[Window] | None:
+        if self.options.global_pooling:
+            return None
+        steps = zip(self.pool.stride, self.pool.kernel, self.pool.pad, strict=True)
+        return [Window(stride, (kernel - 1) / 2 - pad) for stride, kernel, pad in steps]
+
+
+@built_in("SPP")
+class SPP(Layer):
+    blocks = {"spp_param": {"pyramid_height": positive(), "pool": _METHOD, **ENGINE}}
+
+    def setup(self) -> None:
+        self.required("pyramid_height")
+        low_enough = self.options.pyramid_height <= _MAX_PYRAMID_HEIGHT
+        self.require(low_enough, f"pyramid_height is limited to {_MAX_PYRAMID_HEIGHT}")
+
+    def levels(self, sizes: Sequence[int]) -> list[Pool]:
+        """Those above the first, which is global."""
+        pools = []
+        for level in range(1, self.options.pyramid_height):
+            bins = 1 << level
+            kernel = [(size + bins - 1) // bins for size in sizes]
+            pad = [(k * bins - size + 1) // 2 for k, size in zip(kernel, sizes, strict=True)]
+            pools.append(Pool(self.options.pool, tuple(kernel), tuple(kernel), tuple(pad)))
+        return pools
+
+    def top_shapes(self, shapes: Shapes) -> list[Shape]:
+        shape = shapes[0]
+        self.require_axes(shape, 4, 4)
+        self.require(min(shape[1:]) > 0, f"the bottom is empty: {shape}")
+        bins = 1
+        for pool in self.levels(shape[2:]):
+            fits = pool.pad[0] < pool.kernel[0] and pool.pad[1] < pool.kernel[1]
+            self.require(fits, f"a bottom of shape {shape} is too small for the pyramid")
+            height, width = pool.sizes(shape[2:])
+            bins += height * width
+        return [(*shape[:2], 1, 1) if bins == 1 else (shape[0], shape[1] * bins)]
+
+    def forward(self, bottoms: Tensors, blobs: Tensors, training: bool) -> Tensors:
+        x = bottoms[0]
+        tops = [_global_pool(x, self.options.pool, training)]
+        tops += [pool.run(x, training) for pool in self.levels([int(n) for n in x.shape[2:]])]
+        return tops if len(tops) == 1 else [torch.cat([top.flatten(1) for top in tops], 1)]
+
+
+@built_in("Interp")
+class Interp(Layer):
+    """Bilinear resizing that keeps the corners in place. A second bottom lends its size."""
+
+    blocks = {
+        "interp_param": {
+            **dict.fromkeys(("height", "width", "zoom_factor", "shrink_factor"), positive()),
+            **dict.fromkeys(("pad_beg", "pad_end"), integer(0)),
+        }
+    }
+    bottom_counts = (1, 2)
+
+    def setup(self) -> None:
+        options = self.options
+        self.require(max(options.pad_beg, options.pad_end) <= 0, "pads must be 0 or negative")
+        factors = (options.zoom_factor is not None) + (options.shrink_factor is not None)
+        has_size = options.height is not None and options.width is not None
+        if self.num_bottoms == 2:
+            self.require(not (factors or has_size), "takes a second bottom or a size, not both")
+        else:
+            self.require(factors or has_size, "needs height and width, or a factor")
+        # In DeepLab one factor overrides a size, but two do not.
+        self.uses_size = has_size and factors != 1
+
+    def sizes(self, shapes: Sequence[Sequence[int]]) -> list[int]:
+        options = self.options
+        if len(shapes) == 2:
+            return list(shapes[1][2:])
+        if self.uses_size:
+            return [options.height, options.width]
+        gaps = [size + options.pad_beg + options.pad_end - 1 for size in shapes[0][2:]]
+        return [n // (options.shrink_factor or 1) * (options.zoom_factor or 1) + 1 for n in gaps]
+
+    def top_shapes(self, shapes: Shapes) -> list[Shape]:
+        for shape in shapes:
+            self.require_axes(shape, 4, 4)
+        left = min(shapes[0][2:]) + self.options.pad_beg + self.options.pad_end
+        self.require(left > 0, f"the pads leave nothing of a bottom of shape {shapes[0]}")
+        return [(*shapes[0][:2], *self.sizes(shapes))]
+
+    def forward(self, bottoms: Tensors, blobs: Tensors, training: bool) -> Tensors:
+        x, sizes = bottoms[0], self.sizes([bottom.shape for bottom in bottoms])
+        if self.options.pad_beg or self.options.pad_end:
+            kept = slice(-self.options.pad_beg, self.options.pad_end or None)
+            x = x[:, :, kept, kept]
+        return [F.interpolate(x, sizes, mode="bilinear", align_corners=True)]

@@ -1,0 +1,128 @@
+"""RNN and LSTM. Their bottoms are x, cont, an optional static input, and any exposed states."""
+
+# ruff: noqa: RUF012
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from torchops import _library
+from torchops.caffe._errors import Shape
+from torchops.caffe._fields import flag, positive
+from torchops.caffe._fillers import filler
+from torchops.caffe._layers.base import Blob, Layer, Shapes, Tensors, built_in, is_exporting
+
+
+class _Recurrent(Layer):
+    blocks = {
+        "recurrent_param": {
+            "num_output": positive(),
+            "weight_filler": filler(),
+            "bias_filler": filler(),
+            "expose_hidden": flag(False),
+            "debug_info": flag(False),
+        }
+    }
+    num_states: int
+    num_gates: int
+    output_blob_names: tuple[str, ...] = ()
+
+    def setup(self) -> None:
+        self.required("num_output")
+        self.exposed = self.num_states if self.options.expose_hidden else 0
+        self.bottom_counts = (2 + self.exposed, 3 + self.exposed)
+        self.top_counts = (1 + self.exposed, 1 + self.exposed)
+        self.has_static = self.num_bottoms == 3 + self.exposed
+        static = ("static_weight",) * self.has_static
+        self.blob_names = ("weight", "bias", *static, "hidden_weight", *self.output_blob_names)
+        # As in Caffe, a sequence whose first cont is 1 goes on from the last call's states.
+        self.carried: list[Tensor] = []
+
+    def top_shapes(self, shapes: Shapes) -> list[Shape]:
+        self.require_axes(shapes[0], 2)
+        steps, streams = shapes[0][:2]
+        self.require(steps > 0, "needs at least one time step")
+        fits = shapes[1] == (steps, streams)
+        self.require(fits, f"needs cont of shape {(steps, streams)}, got {shapes[1]}")
+        fits = not self.has_static or shapes[2][:1] == (streams,)
+        self.require(fits, f"needs a static input of {streams} items, got {shapes[2:3]}")
+        state = (1, streams, self.options.num_output)
+        for shape in shapes[2 + self.has_static :]:
+            self.require(shape == state, f"needs states of shape {state}, got {shape}")
+        return [(steps, *state[1:])] + [state] * self.exposed
+
+    def blobs(self, shapes: Shapes) -> list[Blob]:
+        hidden = self.options.num_output
+        gates = self.num_gates * hidden
+        sizes = {
+            "weight": (gates, math.prod(shapes[0][2:])),
+            "bias": (gates,),
+            "static_weight": (gates, math.prod(shapes[2][1:]) if self.has_static else 0),
+            "hidden_weight": (gates, hidden),
+            "output_weight": (hidden, hidden),
+            "output_bias": (hidden,),
+        }
+        fillers = {1: self.options.bias_filler, 2: self.options.weight_filler}
+        return [Blob(sizes[name], fillers[len(sizes[name])]) for name in self.blob_names]
+
+    def step(self, gates: Tensor, cont: Tensor, states: Tensors) -> list[Tensor]:
+        """The next states, of which the first is the hidden one."""
+        raise NotImplementedError
+
+    def output(self, hidden: Tensor, blobs: Tensors) -> Tensor:
+        return hidden
+
+    def first_states(self, bottoms: Tensors, like: Tensor, carries: bool) -> list[Tensor]:
+        if self.exposed:
+            return [state[0] for state in bottoms[-self.exposed :]]
+        if carries and self.carried and self.carried[0].shape[0] == like.shape[1]:
+            return [state.to(like) for state in self.carried]
+        return [like.new_zeros(like.shape[1], self.options.num_output)] * self.num_states
+
+    def forward(self, bottoms: Tensors, blobs: Tensors, training: bool) -> Tensors:
+        inputs = F.linear(bottoms[0][..., None].flatten(2), blobs[0], blobs[1])
+        if self.has_static:
+            inputs = inputs + F.linear(bottoms[2][..., None].flatten(1), blobs[2])
+        traced = is_exporting() or (not torch.compiler.is_compiling() and _library.is_transformed())
+        carries = not (self.exposed or traced or inputs.is_meta)
+        states, outputs = self.first_states(bottoms, inputs, carries), []
+        conts = bottoms[1].detach().to(inputs.dtype)[..., None]
+        for input, cont in zip(inputs.unbind(), conts.unbind(), strict=True):
+            gates = input + F.linear(_continued(states[0], cont), blobs[2 + self.has_static])
+            states = self.step(gates, cont, states)
+            outputs.append(states[0])
+        if carries:
+            self.carried = [state.detach() for state in states]
+        last = [state[None] for state in states[: self.exposed]]
+        return [self.output(torch.stack(outputs), blobs), *last]
+
+
+def _continued(state: Tensor, cont: Tensor) -> Tensor:
+    """A new sequence starts from zeros, even after one that ended in NaN."""
+    return state.masked_fill(cont == 0, 0) * cont
+
+
+@built_in("RNN")
+class RNN(_Recurrent):
+    num_states = 1
+    num_gates = 1
+    output_blob_names = ("output_weight", "output_bias")
+
+    def step(self, gates: Tensor, cont: Tensor, states: Tensors) -> list[Tensor]:
+        return [gates.tanh()]
+
+    def output(self, hidden: Tensor, blobs: Tensors) -> Tensor:
+        return F.linear(hidden, blobs[-2], blobs[-1]).tanh()
+
+
+@built_in("LSTM")
+class LSTM(_Recurrent):
+    num_states = 2
+    num_gates = 4
+
+    def step(self, gates: Tensor, cont: Tensor, states: Tensors) -> list[Tensor]:
+        admit, forget, emit, candidate = gates.chunk(4, 1)
+        cell = forget.sigmoid() * _continued(states[1], cont) + admit.sigmoid() * candidate.tanh()
+        return [emit.sigmoid() * cell.tanh(), cell]

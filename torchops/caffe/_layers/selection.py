@@ -1,0 +1,99 @@
+"""Layers that pick values or items by their rank or index."""
+
+# ruff: noqa: RUF012
+
+import math
+
+import torch
+from torch import Tensor
+
+from torchops.caffe._errors import Shape
+from torchops.caffe._fields import flag, integer, positive
+from torchops.caffe._layers.base import (
+    ALL,
+    MANY,
+    Layer,
+    Shapes,
+    Tensors,
+    as_floats,
+    built_in,
+    is_exporting,
+)
+
+
+@built_in("ArgMax")
+class ArgMax(Layer):
+    blocks = {"argmax_param": {"out_max_val": flag(False), "top_k": positive(1), "axis": integer()}}
+
+    def top_shapes(self, shapes: Shapes) -> list[Shape]:
+        shape, top_k = shapes[0], self.options.top_k
+        self.require_axes(shape, 1)
+        if self.options.axis is None:
+            candidates = math.prod(shape[1:])
+            top = (shape[0], 1 + self.options.out_max_val, top_k, *[1] * (len(shape) - 3))
+        else:
+            axis = self.axis(self.options.axis, shape)
+            candidates, top = shape[axis], (*shape[:axis], top_k, *shape[axis + 1 :])
+        self.require(top_k <= candidates, f"top_k is {top_k}, but there are {candidates} values")
+        return [top]
+
+    def largest(self, x: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+        """Values and indices. Of equal values the last comes first, hence the flip."""
+        flipped, top_k = x.flip(axis), self.options.top_k
+        if top_k == 1:
+            values, places = flipped.max(axis, keepdim=True)
+        elif is_exporting():  # ONNX has no stable sort, but its TopK is stable
+            values, places = flipped.topk(top_k, axis)
+        else:
+            values, places = flipped.sort(dim=axis, descending=True, stable=True)
+            values, places = values.narrow(axis, 0, top_k), places.narrow(axis, 0, top_k)
+        return values, as_floats(x.shape[axis] - 1 - places, x.shape[axis], x.dtype)
+
+    def forward(self, bottoms: Tensors, blobs: Tensors, training: bool) -> Tensors:
+        x = bottoms[0].detach()
+        if self.options.axis is not None:
+            values, indices = self.largest(x, self.options.axis)
+            return [values if self.options.out_max_val else indices]
+        values, indices = self.largest(x[..., None].flatten(1), 1)
+        top = torch.stack([indices, values] if self.options.out_max_val else [indices], 1)
+        return [top[(..., *[None] * (x.dim() - 3))]]
+
+
+@built_in("BatchReindex")
+class BatchReindex(Layer):
+    bottom_counts = (2, 2)
+    integer_bottoms = ALL
+
+    def top_shapes(self, shapes: Shapes) -> list[Shape]:
+        self.require_axes(shapes[0], 1)
+        self.require_axes(shapes[1], 1, 1)
+        return [shapes[1] + shapes[0][1:]]
+
+    def forward(self, bottoms: Tensors, blobs: Tensors, training: bool) -> Tensors:
+        x, order = bottoms
+        return [x.index_select(0, self.indices(order, x.shape[0], "index"))]
+
+
+@built_in("Filter")
+class Filter(Layer):
+    """Keeps the items whose value in the last bottom is not 0. Its stated shapes keep them all."""
+
+    bottom_counts = (2, MANY)
+    integer_bottoms = ALL
+
+    def setup(self) -> None:
+        self.top_counts = (self.num_bottoms - 1, self.num_bottoms - 1)
+
+    def top_shapes(self, shapes: Shapes) -> list[Shape]:
+        self.require_axes(shapes[-1], 1)
+        items = shapes[-1][0]
+        self.require_count("selector values", shapes[-1], items)
+        alike = all(shape[:1] == (items,) for shape in shapes)
+        self.require(alike, f"needs bottoms of {items} items each, got {list(shapes)}")
+        return list(shapes[:-1])
+
+    def forward(self, bottoms: Tensors, blobs: Tensors, training: bool) -> Tensors:
+        if bottoms[-1].is_meta:
+            return bottoms[:-1]
+        kept = bottoms[-1].flatten().nonzero()[:, 0]
+        return [bottom.index_select(0, kept) for bottom in bottoms[:-1]]

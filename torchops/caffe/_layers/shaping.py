@@ -1,0 +1,225 @@
+"""Layers that move values without changing them."""
+
+# ruff: noqa: RUF012
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import torch
+
+from torchops.caffe._errors import Shape
+from torchops.caffe._fields import ENGINE, count, integer, positive, repeated, shape
+from torchops.caffe._layers.base import ALL, MANY, Layer, Shapes, Tensors, Window, built_in
+
+
+def _replaced(shape: Shape, axis: int, size: int) -> Shape:
+    return *shape[:axis], size, *shape[axis + 1 :]
+
+
+class _Shaping(Layer):
+    integer_bottoms = ALL
+
+    def axis_or_legacy(self, legacy_name: str) -> int:
+        axis, legacy = self.options.axis, getattr(self.options, legacy_name)
+        self.require(axis is None or legacy is None, f"takes axis or {legacy_name}, but not both")
+        return next(value for value in (axis, legacy, 1) if value is not None)
+
+
+@built_in("Concat")
+class Concat(_Shaping):
+    blocks = {"concat_param": {"axis": integer(), "concat_dim": count(), **ENGINE}}
+    bottom_counts = (1, MANY)
+
+    def setup(self) -> None:
+        self.along = self.axis_or_legacy("concat_dim")
+        self.keeps_grid = self.along in (0, 1)
+
+    def top_shapes(self, shapes: Shapes) -> list[Shape]:
+        axis = self.axis(self.along, shapes[0])
+        alike = len({(len(shape), _replaced(shape, axis, 0)) for shape in shapes}) == 1
+        self.require(alike, f"bottoms may differ only along axis {axis}, got {list(shapes)}")
+        return [_replaced(shapes[0], axis, sum(shape[axis] for shape in shapes))]
+
+    def forward(self, bottoms: Tensors, blobs: Tensors, training: bool) -> Tensors:
+        return [torch.cat(list(bottoms), self.along)]
+
+
+@built_in("Slice")
+class Slice(_Shaping):
+    blocks = {
+        "slice_param": {"axis": integer(), "slice_dim": count(), "slice_point": repeated(count())}
+    }
+    top_counts = (1, MANY)
+
+    def setup(self) -> None:
+        self.along = self.axis_or_legacy("slice_dim")
+        self.keeps_grid = self.along in (0, 1)
+        points = self.options.slice_point
+        rising = all(a < b for a, b in itertools.pairwise([0, *points]))
+        self.require(rising, f"slice points must rise from above 0, got {points}")
+        if points:
+            self.top_counts = (len(points) + 1, len(points) + 1)
+
+    def lengths(self, size: int) -> list[int]:
+        points = self.options.slice_point
+        if not points:
+            return [size // self.num_tops] * self.num_tops
+        return [end - start for start, end in zip([0, *points], [*points, size], strict=True)]
+
+    def top_shapes(self, shapes: Shapes) -> list[Shape]:
+        axis = self.axis(self.along, shapes[0])
+        lengths = self.lengths(shapes[0][axis])
+        fits = sum(lengths) == shapes[0][axis] and lengths[-1] >= 0
+        how = f"at {self.options.slice_point}" if self.options.slice_point else f"in {len(lengths)}"
+        self.require(fits, f"cannot slice axis {axis} of {shapes[0]} {how}")
+        return [_replaced(shapes[0], axis, length) for length in lengths]
+
+    def forward(self, bottoms: Tensors, blobs: Tensors, training: bool) -> Tensors:
+        return torch.split(bottoms[0], self.lengths(bottoms[0].shape[self.along]), self.along)
+
+
+@built_in("Split")
+class Split(_Shaping):
+    blocks = {"split_param": ENGINE}
+    top_counts = (1, MANY)
+    keeps_grid = True
+
+    def top_shapes(self, shapes: Shapes) -> list[Shape]:
+        return [shapes[0]] * self.num_tops
+
+    def forward(self, bottoms: Tensors, blobs: Tensors, training: bool) -> Tensors:
+        return [bottoms[0]] * self.num_tops
+
+
+@built_in("Silence")
+class Silence(_Shaping):
+    bottom_counts = (1, MANY)
+    top_counts = (0, 0)
+
+    def top_shapes(self, shapes: Shapes) -> list[Shape]:
+        return []
+
+    def forward(self, bottoms: Tensors, blobs: Tensors, training: bool) -> Tensors:
+        return []
+
+
+@built_in("Flatten")
+class Flatten(_Shaping):
+    blocks = {"flatten_param": {"axis": integer(1), "end_axis": integer(-1)}}
+
+    def top_shapes(self, shapes: Shapes) -> list[Shape]:
+        shape = shapes[0]
+        first, last = self.axis(self.options.axis, shape), self.axis(self.options.end_axis, shape)
+        self.require(first <= last + 1, f"end_axis comes before axis in a bottom of shape {shape}")
+        return [(*shape[:first], math.prod(shape[first : last + 1]), *shape[last + 1 :])]
+
+    def forward(self, bottoms: Tensors, blobs: Tensors, training: bool) -> Tensors:
+        x = bottoms[0]
+        first, last = self.options.axis % x.dim(), self.options.end_axis % x.dim()
+        return [x.flatten(first, last) if first <= last else x.unsqueeze(first)]
+
+
+@built_in("Reshape")
+class Reshape(_Shaping):
+    blocks = {
+        "reshape_param": {
+            "shape": shape(least=-1)._replace(default=()),
+            "axis": integer(0),
+            "num_axes": integer(-1, least=-1),
+        }
+    }
+
+    def setup(self) -> None:
+        self.require(self.options.shape.count(-1) <= 1, "at most one dim may be -1")
+
+    def span(self, axes: int) -> tuple[int, int]:
+        start = self.options.axis + (axes + 1 if self.options.axis < 0 else 0)
+        return start, axes if self.options.num_axes == -1 else start + self.options.num_axes
+
+    def target(self, bottom: Sequence[int]) -> list[int]:
+        start, end = self.span(len(bottom))
+        dims = [dim or bottom[start + i] for i, dim in enumerate(self.options.shape)]
+        return [*bottom[:start], *dims, *bottom[end:]]
+
+    def top_shapes(self, shapes: Shapes) -> list[Shape]:
+        bottom, dims = shapes[0], self.options.shape
+        start, end = self.span(len(bottom))
+        last_copied = max((i for i, dim in enumerate(dims) if dim == 0), default=-1)
+        fits = 0 <= start <= end <= len(bottom) and start + last_copied < len(bottom)
+        self.require(fits, f"reshape_param names an axis that a bottom of shape {bottom} lacks")
+        target = self.target(bottom)
+        known = math.prod(dim for dim in target if dim != -1)
+        top = tuple(math.prod(bottom) // max(known, 1) if dim == -1 else dim for dim in target)
+        fits = math.prod(top) == math.prod(bottom) and (known > 0 or -1 not in target)
+        self.require(fits, f"cannot reshape {bottom} to {tuple(target)}")
+        return [top]
+
+    def forward(self, bottoms: Tensors, blobs: Tensors, training: bool) -> Tensors:
+        return [bottoms[0].reshape(self.target(bottoms[0].shape))]
+
+
+@built_in("Permute")
+class Permute(_Shaping):
+    blocks = {"permute_param": {"order": repeated(count())}}
+
+    def setup(self) -> None:
+        order = self.options.order
+        self.require(len(set(order)) == len(order), f"order repeats an axis: {order}")
+
+    def order(self, axes: int) -> list[int]:
+        return [*self.options.order, *(i for i in range(axes) if i not in self.options.order)]
+
+    def top_shapes(self, shapes: Shapes) -> list[Shape]:
+        return [tuple(shapes[0][self.axis(i, shapes[0])] for i in self.order(len(shapes[0])))]
+
+    def forward(self, bottoms: Tensors, blobs: Tensors, training: bool) -> Tensors:
+        return [bottoms[0].permute(self.order(bottoms[0].dim())).contiguous()]
+
+
+@built_in("Tile")
+class Tile(_Shaping):
+    blocks = {"tile_param": {"axis": integer(1), "tiles": positive()}}
+
+    def setup(self) -> None:
+        self.required("tiles")
+        self.keeps_grid = self.options.axis in (0, 1)
+
+    def top_shapes(self, shapes: Shapes) -> list[Shape]:
+        axis = self.axis(self.options.axis, shapes[0])
+        return [_replaced(shapes[0], axis, shapes[0][axis] * self.options.tiles)]
+
+    def forward(self, bottoms: Tensors, blobs: Tensors, training: bool) -> Tensors:
+        repeats = [1] * bottoms[0].dim()
+        repeats[self.options.axis] = self.options.tiles
+        return [bottoms[0].repeat(repeats)]
+
+
+@built_in("Crop")
+class Crop(_Shaping):
+    blocks = {"crop_param": {"axis": integer(2), "offset": repeated(count())}}
+    bottom_counts = (2, 2)
+
+    def offsets(self, axes: int) -> list[int]:
+        """For the axes from `axis` on."""
+        given: list[int] = self.options.offset
+        return given if len(given) > 1 else (given or [0]) * (axes - self.options.axis % axes)
+
+    def top_shapes(self, shapes: Shapes) -> list[Shape]:
+        bottom, reference = shapes
+        axis = self.axis(self.options.axis, bottom)
+        self.require_axes(reference, len(bottom), len(bottom))
+        offsets, cropped = self.offsets(len(bottom)), len(bottom) - axis
+        self.require(len(offsets) == cropped, f"has {len(offsets)} offsets for {cropped} axes")
+        fits = all(n + reference[i] <= bottom[i] for i, n in enumerate(offsets, axis))
+        self.require(fits, f"cannot crop {bottom} to {reference} at offsets {offsets}")
+        return [bottom[:axis] + reference[axis:]]
+
+    def forward(self, bottoms: Tensors, blobs: Tensors, training: bool) -> Tensors:
+        x, reference = bottoms
+        for axis, offset in enumerate(self.offsets(x.dim()), self.options.axis % x.dim()):
+            x = x.narrow(axis, offset, reference.shape[axis])
+        return [x.contiguous()]
+
+    def windows(self) -> Sequence[Window] | None:
+        return [Window(1, offset) for offset in [0, *self.offsets(4)][-2:]]

@@ -1,0 +1,302 @@
+"""`CaffeNet` and `load`: a whole Caffe model as a Module."""
+
+import contextlib
+import os
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from torchops._checks import check_choice, check_integer, check_number, check_tensor
+from torchops.caffe import _binary, _blobs, _registry, _saving, _text, _weights
+from torchops.caffe._assembly import assemble
+from torchops.caffe._description import describe
+from torchops.caffe._execute import execute
+from torchops.caffe._graph import Graph, Plan
+from torchops.caffe._layers.sources import DummyData
+from torchops.caffe._op import CaffeOp, is_traced
+
+Path = str | os.PathLike[str]
+
+_MAX_CACHED_PLANS = 64
+
+
+def load(
+    prototxt: Path,
+    caffemodel: Path | None = None,
+    *,
+    phase: str = "test",
+    crop: str | None = None,
+    variables: Mapping[str, object] | None = None,
+    input_shapes: Mapping[str, Sequence[int]] | None = None,
+    stages: Sequence[str] = (),
+    level: int | None = None,
+) -> "CaffeNet":
+    """Reads a Caffe model, current or V1. Nothing in its files is ever executed.
+
+    Args:
+        prototxt: the path of the net's text.
+        caffemodel: the path of its weights. Layers that it lacks are named in a warning and start
+            from their fillers, as all do without it.
+        phase: ``"test"`` or ``"train"``. It chooses the layers, and the mode to start in.
+        crop: what a Crop without ``crop_param`` means: ``"mainline"`` cuts at offset 0, and
+            ``"derived"`` lines the pixels up, as the CRF-as-RNN and HED forks do. None is derived
+            in a net with MultiStageMeanfield, and otherwise mainline, with a warning if it matters.
+        variables: values for the text's ``${NAME}`` placeholders.
+        input_shapes: shapes by blob name, for data layers, or in place of the declared ones.
+        stages, level: the rest of the state that ``include`` and ``exclude`` rules test.
+
+    Raises:
+        CaffeError: a file is malformed or over a limit, a layer type or field is unknown, the
+            layers do not connect, or a blob has the wrong shape.
+        TypeError, ValueError: another argument is wrong.
+        OSError: a file cannot be opened.
+
+    Example:
+        >>> import pathlib, tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     path = pathlib.Path(folder, "deploy.prototxt")
+        ...     _ = path.write_text('input: "data" input_shape { dim: [1, 2] } '
+        ...                         'layer { type: "Softmax" bottom: "data" top: "prob" }')
+        ...     net = torchops.caffe.load(path)
+        >>> net(torch.zeros(1, 2))
+        {'prob': tensor([[0.5000, 0.5000]])}
+    """
+    source = _checked_path("prototxt", prototxt)
+    if "{" in source and not os.path.exists(source) and ("\n" in source or '"' in source):
+        raise ValueError("prototxt must be a path, got a net's text; CaffeNet(text) takes that")
+    net = CaffeNet.__new__(CaffeNet)
+    text = _text.read_text(source)
+    net._read(text, source, caffemodel, phase, crop, variables, input_shapes, stages, level)
+    return net
+
+
+def _checked_path(name: str, path: Path) -> str:
+    if not isinstance(path, (str, os.PathLike)):
+        raise TypeError(f"{name} must be a path, got {type(path).__name__}")
+    return os.fsdecode(path)
+
+
+def _checked_mapping(name: str, value: Mapping[str, Any] | None) -> Mapping[str, Any]:
+    if value is not None and not isinstance(value, Mapping):
+        raise TypeError(f"{name} must be a mapping by name, got {type(value).__name__}")
+    return value or {}
+
+
+def _as_names(value: Sequence[str]) -> tuple[str, ...]:
+    return (value,) if isinstance(value, str) else tuple(value)
+
+
+class CaffeNet(nn.Module):
+    """A Caffe net as an ordinary Module. The constructor is :func:`load` for text in a string.
+
+    ``net(x)``, ``net(x, label)`` or ``net(data=x, label=y)`` returns ``{output name: tensor}``.
+    The inputs may have any shapes that the weights fit, not only the declared ones. A call
+    raises as :class:`CaffeOp` does, and ``ValueError`` for a missing or unknown input.
+
+    Attributes:
+        layers: a ``ModuleDict`` of :class:`CaffeOp` by layer name. In a key, characters other than
+            letters, digits, ``/`` and ``-`` become ``_``, and a name that is taken gets ``_2``.
+        input_shapes: ``{name: shape}`` as declared or given, in the order of positional inputs.
+        blob_shapes: the shape of every blob for those inputs.
+
+    Example:
+        >>> net = torchops.caffe.CaffeNet('''
+        ...     layer { type: "Input" top: "data" input_param { shape { dim: [1, 3, 8, 8] } } }
+        ...     layer { name: "conv" type: "Convolution" bottom: "data" top: "conv"
+        ...             convolution_param { num_output: 4 kernel_size: 3 } }
+        ...     layer { name: "prob" type: "Softmax" bottom: "conv" top: "prob" }''')
+        >>> net(torch.randn(2, 3, 16, 12))["prob"].shape, list(net.state_dict())
+        (torch.Size([2, 4, 14, 10]), ['layers.conv.weight', 'layers.conv.bias'])
+    """
+
+    __module__ = "torchops.caffe"
+
+    def __init__(
+        self,
+        prototxt: str,
+        caffemodel: Path | None = None,
+        *,
+        phase: str = "test",
+        crop: str | None = None,
+        variables: Mapping[str, object] | None = None,
+        input_shapes: Mapping[str, Sequence[int]] | None = None,
+        stages: Sequence[str] = (),
+        level: int | None = None,
+    ) -> None:
+        if not isinstance(prototxt, str):
+            got = type(prototxt).__name__
+            raise TypeError(f"prototxt must be a net's text, got {got}; load() takes a path")
+        self._read(
+            prototxt, "<text>", caffemodel, phase, crop, variables, input_shapes, stages, level
+        )
+
+    def _read(
+        self,
+        text: str,
+        source: str,
+        caffemodel: Path | None,
+        phase: str,
+        crop: str | None,
+        variables: Mapping[str, object] | None,
+        input_shapes: Mapping[str, Sequence[int]] | None,
+        stages: Sequence[str],
+        level: int | None,
+    ) -> None:
+        super().__init__()
+        phase = phase.lower() if isinstance(phase, str) else phase
+        check_choice("phase", phase, ("test", "train"))
+        if crop is not None:
+            check_choice("crop", crop, ("mainline", "derived"))
+        given = {
+            name: _blobs.checked_shape(f"input_shapes[{name!r}]", shape)
+            for name, shape in _checked_mapping("input_shapes", input_shapes).items()
+        }
+        level = None if level is None else check_integer("level", level)
+        message = _text.parse(text, source, _checked_mapping("variables", variables))
+        description = describe(message, source, phase, _as_names(stages), level, given)
+        assembly = assemble(description, crop)
+        self._shared = _weights.shared_blobs(assembly.ops, assembly.needs)
+        with contextlib.ExitStack() as stack:
+            reader = None
+            if caffemodel is not None:
+                path = _checked_path("caffemodel", caffemodel)
+                reader = _binary.Reader(stack.enter_context(open(path, "rb")), path)
+            remarks = _weights.fill(assembly.ops, assembly.needs, self._shared, reader)
+
+        self.name = description.name
+        self.layers = nn.ModuleDict(assembly.ops)
+        self.blob_shapes = assembly.blob_shapes
+        # DummyData fills its own tops, unless they are given.
+        generators = [op for op in assembly.ops.values() if isinstance(op._layer, DummyData)]
+        optional = {top: self.blob_shapes[top] for op in generators for top in op._spec.tops}
+        self.input_shapes = description.input_shapes | optional
+        self._inputs, self._wiring = list(description.input_shapes), assembly.wiring
+        self._derive()
+        self.train(phase == "train")
+        for remark in assembly.warnings + remarks:
+            warnings.warn(remark, stacklevel=3)
+
+    def _derive(self) -> None:
+        self._graph = Graph(self._inputs, self._wiring)
+        self._plans: dict[object, Plan] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
+        return {key: value for key, value in state.items() if key not in ("_graph", "_plans")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self._derive()
+
+    @property
+    def output_names(self) -> list[str]:
+        """The blobs that no layer reads, and those with a loss weight, sorted as in Caffe."""
+        return list(self._graph.outputs)
+
+    @property
+    def loss_weights(self) -> dict[str, float]:
+        """Each output's weight in Caffe's objective, where that is not 0."""
+        return dict(self._graph.loss_weights)
+
+    @property
+    def params(self) -> dict[str, list[Tensor]]:
+        """The live blobs of each layer that has any, by its name in the text, as in pycaffe."""
+        return {op._spec.name: blobs for op in self._ops() if (blobs := op.blobs)}
+
+    def _ops(self) -> Iterator[CaffeOp]:
+        return (layer for layer in self.layers.values() if isinstance(layer, CaffeOp))
+
+    def forward(
+        self,
+        input: Tensor | None = None,
+        label: Tensor | None = None,
+        /,
+        *more: Tensor,
+        **named: Tensor,
+    ) -> dict[str, Tensor]:
+        # The first two have names so that torch.export's dynamic_shapes can be a flat tuple.
+        positional = (input, label, *more)
+        names = list(self.input_shapes)
+        for index, tensor in enumerate(positional):
+            if tensor is None:
+                continue
+            if index >= len(names):
+                raise TypeError(f"the net takes the input(s) {names}, got {index + 1} or more")
+            if names[index] in named:
+                raise TypeError(f"the input {names[index]!r} is given twice")
+            named[names[index]] = tensor
+        return self.run(named)
+
+    def run(
+        self, inputs: Mapping[str, Tensor], outputs: Sequence[str] | None = None
+    ) -> dict[str, Tensor]:
+        """Computes the blobs named in ``outputs``, running only the layers that they depend on.
+
+        Both may name inner blobs. Where layers work in place, a name means the last of its
+        values, except that a net's input is given as the first.
+        """
+        names = tuple(_checked_mapping("inputs", inputs))
+        wanted = None if outputs is None else _as_names(outputs)
+        plan = None if is_traced() else self._plans.get((names, wanted))
+        if plan is None:
+            plan = self._graph.plan(names, wanted)
+            if not is_traced() and len(self._plans) < _MAX_CACHED_PLANS:
+                self._plans[names, wanted] = plan
+        values: list[Tensor | None] = [None] * self._graph.num_slots
+        for name, slot in zip(names, plan.given, strict=True):
+            values[slot] = inputs[name]
+            if not isinstance(values[slot], Tensor):
+                check_tensor(f"the input {name!r}", values[slot])
+        return execute(plan, self.layers, values)
+
+    def total_loss(self, outputs: Mapping[str, Tensor]) -> Tensor:
+        """Caffe's objective: a call's ``outputs``, summed with :attr:`loss_weights`."""
+        weights = self._graph.loss_weights
+        if not weights or any(name not in outputs for name in weights):
+            raise ValueError(f"the net's losses are {list(weights)}, got {list(outputs)}")
+        terms = [outputs[name].sum() * weight for name, weight in weights.items()]
+        return sum(terms[1:], terms[0])
+
+    def param_groups(self, lr: float, weight_decay: float = 0.0) -> list[dict[str, Any]]:
+        """An optimizer's groups, with the text's ``lr_mult`` and ``decay_mult`` applied."""
+        bases = check_number("lr", lr), check_number("weight_decay", weight_decay)
+        stated: dict[tuple[int, int], float] = {}
+        for op in self._ops():
+            for index, param in enumerate(op._spec.params[: len(op.blobs)]):
+                blob = getattr(*_weights.holder(op, index))
+                for which, multiplier in enumerate((param.lr_mult, param.decay_mult)):
+                    if multiplier is not None:
+                        stated[id(blob), which] = multiplier
+        groups: dict[tuple[float, ...], list[Tensor]] = {}
+        for blob in self.parameters():
+            if blob.requires_grad:
+                rates = tuple(base * stated.get((id(blob), i), 1.0) for i, base in enumerate(bases))
+                groups.setdefault(rates, []).append(blob)
+        return [{"params": blobs, "lr": r[0], "weight_decay": r[1]} for r, blobs in groups.items()]
+
+    def save_caffemodel(self, path: Path) -> None:
+        """Writes the blobs as float32, for Caffe, OpenCV or :func:`load` to read with the text."""
+        layers = []
+        for key, layer in self.layers.items():
+            if isinstance(layer, CaffeOp):
+                spec = layer._spec
+                layers.append((spec.name, _registry.built_in_name(spec) or spec.type, layer.blobs))
+            elif layer.state_dict():
+                raise ValueError(f"layers[{key!r}] has weights, but is not a CaffeOp")
+        _saving.save(_checked_path("path", path), layers)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        # Torch moves a buffer once for each module that holds it, which would end the sharing.
+        tied = []
+        for uses in self._shared:
+            places = _weights.holders(dict(self.layers.items()), uses)
+            tied += [(places[0], p) for p in places[1:] if getattr(*p) is getattr(*places[0])]
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        for owner, place in tied:
+            setattr(*place, getattr(*owner))
+        return self
+
+    def extra_repr(self) -> str:
+        return f"inputs={self.input_shapes}, outputs={self.output_names}"

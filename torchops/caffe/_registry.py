@@ -1,0 +1,151 @@
+"""Which code serves a layer: a user's factory, or one of the built-in types."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from torchops.caffe._errors import CaffeError, Shape
+from torchops.caffe._fields import suggestion
+from torchops.caffe._layers.base import BUILT_IN, Layer
+from torchops.caffe._spec import LayerSpec
+
+Factory = Callable[[Mapping[str, Any], list[Shape]], nn.Module]
+AnyFactory = TypeVar("AnyFactory", bound=Callable[..., nn.Module])
+
+_FACTORIES: dict[str, Factory] = {}
+
+
+def register_layer(type_name: str) -> Callable[[AnyFactory], AnyFactory]:
+    """Decorates ``factory(spec, bottom_shapes) -> nn.Module``, which then serves a layer type.
+
+    ``spec`` is the layer's text as a mapping: a block is a mapping, a field that occurs more than
+    once is a list, and ``"bottom"`` and ``"top"`` are always lists. The module takes a tensor for
+    each bottom, and returns a tensor or a tuple. Its blobs are its parameters and then its float
+    buffers, in the order of their registration, unless it lists them itself as ``.blobs``.
+
+    Args:
+        type_name: the layer's ``type``. V1's ``MAT_WRITE`` also answers to ``"MatWrite"``, and a
+            Python layer to ``"module.layer"`` or ``"layer"`` of its ``python_param``. A later
+            factory replaces an earlier one or a built-in type, for layers made from then on.
+
+    Raises:
+        TypeError: ``type_name`` is not a string, or the factory cannot be called.
+
+    Example:
+        >>> @torchops.caffe.register_layer("Magnify")
+        ... def magnify(spec, bottom_shapes):
+        ...     return torch.nn.Upsample(scale_factor=spec["magnify_param"]["times"])
+        >>> op = torchops.caffe.CaffeOp('type: "Magnify" magnify_param { times: 2 }')
+        >>> op(torch.zeros(1, 3, 4, 4)).shape
+        torch.Size([1, 3, 8, 8])
+    """
+    if not isinstance(type_name, str):
+        raise TypeError(f"type_name must be a string, got {type(type_name).__name__}")
+
+    def register(factory: AnyFactory) -> AnyFactory:
+        if not callable(factory):
+            raise TypeError(f"factory must be callable, got {type(factory).__name__}")
+        _FACTORIES[type_name] = factory
+        return factory
+
+    return register
+
+
+def _folded(name: str) -> str:
+    """The same for a V1 enum and the string that replaced it."""
+    return "softmaxwithloss" if name == "SOFTMAX_LOSS" else name.replace("_", "").lower()
+
+
+def _look_up(spec: LayerSpec, known: Mapping[str, Any]) -> str | None:
+    if spec.type in known:
+        return spec.type
+    if not spec.type_is_enum:
+        return None
+    return next((name for name in known if _folded(name) == _folded(spec.type)), None)
+
+
+def _python_names(spec: LayerSpec) -> list[str]:
+    fields = spec.as_mapping().get("python_param") if spec.type == "Python" else None
+    if not isinstance(fields, dict):
+        return []
+    return [f"{fields.get('module')}.{fields.get('layer')}", str(fields.get("layer"))]
+
+
+def factory_for(spec: LayerSpec) -> Factory | None:
+    names = [*_python_names(spec), _look_up(spec, _FACTORIES)]
+    return next((_FACTORIES[name] for name in names if name in _FACTORIES), None)
+
+
+def built_in_name(spec: LayerSpec) -> str | None:
+    return _look_up(spec, BUILT_IN)
+
+
+def built_in_for(spec: LayerSpec) -> type[Layer] | None:
+    """None also where a factory has replaced it."""
+    return None if factory_for(spec) else BUILT_IN.get(built_in_name(spec) or "")
+
+
+def reads_data(spec: LayerSpec) -> bool:
+    """Whether it is a data layer, of Caffe or a fork, that no code serves."""
+    is_source = _folded(spec.type).endswith("data") and not spec.bottoms
+    return is_source and not factory_for(spec) and not built_in_name(spec)
+
+
+def unknown_types(specs: Sequence[LayerSpec]) -> CaffeError:
+    by_type: dict[str, list[LayerSpec]] = {}
+    for spec in specs:
+        by_type.setdefault(" ".join([spec.type, *_python_names(spec)[:1]]), []).append(spec)
+    listed = []
+    for name, (first, *others) in by_type.items():
+        more = f", and {len(others)} more" if others else ""
+        listed.append(f"{name} (layer {first.name!r}, line {first.place.line}{more})")
+    hint = suggestion(specs[0].type, BUILT_IN, 0.8) if len(by_type) == 1 else ""
+    return specs[0].place.error(
+        f"unknown layer type{'s' * (len(listed) > 1)}: {', '.join(listed)}. "
+        f"Supply {'each' if len(listed) > 1 else 'it'} with torchops.caffe.register_layer{hint}"
+    )
+
+
+def made_by(factory: Factory, spec: LayerSpec, shapes: Sequence[Shape]) -> nn.Module:
+    module = factory(spec.as_mapping(), list(shapes))
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"{spec}: its factory must return a Module, got {type(module).__name__}")
+    return module
+
+
+def blobs_of(module: nn.Module) -> list[Tensor]:
+    listed: Any = getattr(module, "blobs", None)
+    if listed is not None:
+        return list(listed)
+    saved = module.state_dict(keep_vars=True)
+    buffers = [b for name, b in module.named_buffers() if name in saved and b.is_floating_point()]
+    return [*module.parameters(), *buffers]
+
+
+def tops_of(result: object, spec: LayerSpec, count: int) -> Sequence[Tensor]:
+    tops = () if result is None else (result,) if isinstance(result, Tensor) else result
+    if not isinstance(tops, (tuple, list)) or not all(isinstance(top, Tensor) for top in tops):
+        raise TypeError(f"{spec}: its module must return tensors, got {type(result).__name__}")
+    if len(tops) != count:
+        raise spec.error(f"has {count} top(s), but its module returned {len(tops)}")
+    return tops
+
+
+def try_out(module: nn.Module, shapes: Sequence[Shape], like: Tensor) -> Any:
+    """The module's result for bottoms of these shapes: on the meta device, or else on zeros."""
+    modes = [(part, part.training) for part in module.modules()]
+    module.eval()
+    try:
+        with torch.no_grad():
+            named = [*module.named_parameters(), *module.named_buffers()]
+            try:
+                shadows = {name: tensor.to("meta") for name, tensor in named}
+                bottoms = tuple(like.new_empty(shape, device="meta") for shape in shapes)
+                return torch.func.functional_call(module, shadows, bottoms)
+            except Exception:  # it reads values; any other fault shows again just below
+                return module(*[like.new_zeros(shape) for shape in shapes])
+    finally:
+        for part, training in modes:
+            part.training = training

@@ -1,0 +1,45 @@
+"""Writing a caffemodel."""
+
+import os
+import tempfile
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+Pieces = list[bytes | bytearray]
+
+
+def _varint(value: int) -> bytes:
+    encoded = bytearray()
+    while value >= 0x80:
+        encoded.append(value & 0x7F | 0x80)
+        value >>= 7
+    return bytes([*encoded, value])
+
+
+def _field(number: int, *pieces: bytes | bytearray) -> Pieces:
+    """A length-delimited field. Its pieces stay apart, so that no blob is copied again."""
+    return [_varint(number << 3 | 2) + _varint(sum(map(len, pieces))), *pieces]
+
+
+def _blob(blob: Tensor) -> Pieces:
+    values = bytearray(4 * blob.numel())
+    if values:
+        torch.frombuffer(values, dtype=torch.float32).copy_(blob.detach().flatten())
+    dims = _field(1, b"".join(map(_varint, blob.shape)))
+    return _field(5, values) + _field(7, *dims)
+
+
+def save(path: str, layers: Iterable[tuple[str, str, Sequence[Tensor]]]) -> None:
+    """Takes each layer's name, type and blobs. A failure leaves an older file as it was."""
+    path = os.path.realpath(path)
+    with tempfile.TemporaryDirectory(dir=os.path.dirname(path)) as folder:
+        draft = os.path.join(folder, "draft")
+        with open(draft, "wb") as file:
+            for name, type_name, blobs in layers:
+                pieces = _field(1, name.encode()) + _field(2, type_name.encode())
+                for blob in blobs:
+                    pieces += _field(7, *_blob(blob))
+                file.writelines(_field(100, *pieces))
+        os.replace(draft, path)

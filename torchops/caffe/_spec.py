@@ -1,0 +1,191 @@
+"""The fields that every layer has, in today's spelling or in V1's."""
+
+from itertools import zip_longest
+from typing import Any, NamedTuple
+
+from torchops.caffe._errors import CaffeError
+from torchops.caffe._fields import (
+    Options,
+    Rule,
+    Table,
+    as_mapping,
+    block,
+    count,
+    enum,
+    fields_of,
+    flag,
+    ignored,
+    integer,
+    read,
+    real,
+    repeated,
+    shape,
+    string,
+)
+from torchops.caffe._text import Field, Message, Place, Scalar, parse
+
+PHASE = enum("TRAIN TEST")
+# NVCaffe's and Intel's choices of kernels and precision, which change no definition.
+_TUNING = ignored("engine forward_type backward_type forward_math backward_math debug")
+
+# V1's LayerType, in the order of its numbers.
+_V1_TYPES = """NONE ACCURACY BNLL CONCAT CONVOLUTION DATA DROPOUT EUCLIDEAN_LOSS FLATTEN HDF5_DATA
+    HDF5_OUTPUT IM2COL IMAGE_DATA INFOGAIN_LOSS INNER_PRODUCT LRN MULTINOMIAL_LOGISTIC_LOSS POOLING
+    RELU SIGMOID SOFTMAX SOFTMAX_LOSS SPLIT TANH WINDOW_DATA ELTWISE POWER
+    SIGMOID_CROSS_ENTROPY_LOSS HINGE_LOSS MEMORY_DATA ARGMAX THRESHOLD DUMMY_DATA SLICE MVN ABSVAL
+    SILENCE CONTRASTIVE_LOSS EXP DECONVOLUTION"""
+_V1_NUMBERS = {str(number): name for number, name in enumerate(_V1_TYPES.split())}
+
+_SHARE_MODE = enum("STRICT PERMISSIVE", "STRICT")
+_PARAM = block(
+    {"name": string(""), "share_mode": _SHARE_MODE, "lr_mult": real(), "decay_mult": real()}
+)
+_STATE_RULE = block(
+    {
+        "phase": PHASE,
+        "min_level": integer(),
+        "max_level": integer(),
+        "stage": repeated(string()),
+        "not_stage": repeated(string()),
+    }
+)
+_BLOB = block(
+    {
+        "shape": shape(),
+        "data": repeated(real()),
+        "double_data": repeated(real()),
+        **dict.fromkeys(("num", "channels", "height", "width"), count()),
+        **ignored("diff double_diff"),
+    }
+)
+
+
+class Param(NamedTuple):
+    """How one blob is shared and trained. None is a multiplier that the text leaves out."""
+
+    name: str = ""
+    share_mode: str = "STRICT"
+    lr_mult: float | None = None
+    decay_mult: float | None = None
+
+
+def _read_param(field: Field) -> Param:
+    if isinstance(field.value, Scalar):  # V1 has only the name here
+        return Param(string().convert(field))
+    return Param(**vars(_PARAM.convert(field)))
+
+
+def _read_type(field: Field) -> Scalar:
+    if not isinstance(field.value, Scalar):
+        raise field.place.error("type must be a string, got a block")
+    text, quoted = field.value
+    return Scalar(text if quoted else _V1_NUMBERS.get(text, text), quoted)
+
+
+COMMON: Table = {
+    "name": string(""),
+    "type": Rule(_read_type),
+    "bottom": repeated(string()),
+    "top": repeated(string()),
+    "phase": PHASE,
+    "loss_weight": repeated(real()),
+    "param": repeated(Rule(_read_param)),
+    "blobs": repeated(_BLOB),
+    "propagate_down": repeated(flag()),
+    "include": repeated(_STATE_RULE),
+    "exclude": repeated(_STATE_RULE),
+    "blobs_lr": repeated(real()),
+    "weight_decay": repeated(real()),
+    "blob_share_mode": repeated(_SHARE_MODE),
+    "strict_dim": flag(True),  # DeepLab's: false takes stored blobs of any shape but equal size
+    **_TUNING,
+}
+
+
+class NetState(NamedTuple):
+    phase: str
+    level: int
+    stages: frozenset[str]
+
+    def meets(self, rule: Options) -> bool:
+        return (
+            rule.phase in (None, self.phase)
+            and (rule.min_level is None or self.level >= rule.min_level)
+            and (rule.max_level is None or self.level <= rule.max_level)
+            and self.stages.issuperset(rule.stage)
+            and self.stages.isdisjoint(rule.not_stage)
+        )
+
+
+class LayerSpec:
+    """One layer's text, with the common fields read and the blocks of its type left for later."""
+
+    def __init__(self, message: Message, place: Place) -> None:
+        self.message = message
+        self.place = place
+        self.blocks = [field for field in message if field.name not in COMMON]
+        common = read([field for field in message if field.name in COMMON], COMMON, "a layer")
+        if common.type is None:
+            if any(field.name == "layer" for field in message):
+                raise place.error("this is Caffe's V0 format; run upgrade_net_proto_text on it")
+            raise place.error(f"layer {common.name!r} has no type")
+        self.common = common
+        self.name: str = common.name
+        self.type: str = common.type.text
+        self.type_is_enum: bool = not common.type.quoted
+        self.bottoms: list[str] = common.bottom
+        self.tops: list[str] = common.top
+        legacy = zip_longest(
+            common.param, common.blob_share_mode, common.blobs_lr, common.weight_decay
+        )
+        self.params = [_upgrade(param or Param(), *rest) for param, *rest in legacy]
+        if common.include and common.exclude:
+            raise self.error("has both include and exclude rules")
+
+    def error(self, cause: str) -> CaffeError:
+        return CaffeError(f"{self.place.source}, line {self.place.line}: {self}: {cause}")
+
+    def __str__(self) -> str:
+        return f"{self.type} layer {self.name!r}" if self.name else f"{self.type} layer"
+
+    def param(self, index: int) -> Param:
+        return self.params[index] if index < len(self.params) else Param()
+
+    def is_included(self, state: NetState) -> bool:
+        if self.common.include:
+            return any(map(state.meets, self.common.include))
+        return not any(map(state.meets, self.common.exclude))
+
+    def has(self, name: str) -> bool:
+        return any(field.name == name for field in self.message)
+
+    def edited(self, without: str = "", adding: Message | None = None) -> "LayerSpec":
+        kept = [field for field in self.message if field.name != without]
+        return LayerSpec(kept + (adding or []), self.place)
+
+    def as_mapping(self) -> dict[str, Any]:
+        fixed = {"name": self.name, "bottom": list(self.bottoms), "top": list(self.tops)}
+        return as_mapping(self.message) | fixed
+
+
+def _upgrade(
+    param: Param, share_mode: str | None, lr_mult: float | None, decay_mult: float | None
+) -> Param:
+    return Param(
+        param.name,
+        share_mode or param.share_mode,
+        param.lr_mult if lr_mult is None else lr_mult,
+        param.decay_mult if decay_mult is None else decay_mult,
+    )
+
+
+def read_layer(text: str) -> LayerSpec:
+    """A single layer, with or without `layer { }` around it."""
+    if not isinstance(text, str):
+        raise TypeError(f"prototxt must be a layer's text, got {type(text).__name__}")
+    message = parse(text, "<text>")
+    if not any(field.name in ("layer", "layers") for field in message):
+        return LayerSpec(message, Place("<text>", 1, 1))
+    if len(message) > 1:
+        raise message[1].place.error("expected a single layer; CaffeNet takes a whole net")
+    return LayerSpec(fields_of(message[0]), message[0].place)

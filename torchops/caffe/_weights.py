@@ -1,0 +1,150 @@
+"""Giving a net's layers their blobs: shared by name, read from a caffemodel, or filled."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from torchops.caffe import _blobs
+from torchops.caffe._binary import Reader, StoredBlob
+from torchops.caffe._errors import CaffeError, Shape
+from torchops.caffe._layers.normalization import BatchNorm
+from torchops.caffe._op import CaffeOp
+
+# A layer's key and the index of one of its blobs.
+Use = tuple[str, int]
+
+
+class Needs(NamedTuple):
+    bottoms: list[Shape]
+    blobs: list[Shape]
+
+
+def shared_blobs(ops: Mapping[str, CaffeOp], needs: Mapping[str, Needs]) -> list[list[Use]]:
+    """The uses of each blob that several layers name. The first use owns it."""
+    groups: dict[str, list[Use]] = defaultdict(list)
+    for key, op in ops.items():
+        for index, param in enumerate(op._spec.params[: len(needs[key].blobs)]):
+            if param.name:
+                groups[param.name].append((key, index))
+    for name, uses in groups.items():
+        owner, owned = ops[uses[0][0]], needs[uses[0][0]].blobs[uses[0][1]]
+        for key, index in uses[1:]:
+            spec, shape = ops[key]._spec, needs[key].blobs[index]
+            reshapes = spec.param(index).share_mode == "PERMISSIVE" and ops[key]._layer is not None
+            if shape != owned and not (reshapes and math.prod(shape) == math.prod(owned)):
+                cause = f"its blob {index} has shape {shape}, but param {name!r} of {owner._spec}"
+                raise spec.error(f"{cause} has {owned}")
+            if _keeps_statistics(ops[key]) != _keeps_statistics(owner):
+                raise spec.error(f"cannot share param {name!r}, statistics in only one of its uses")
+        for multiplier in ("lr_mult", "decay_mult"):
+            values = {getattr(ops[key]._spec.param(i), multiplier) for key, i in uses} - {None}
+            if len(values) > 1:
+                raise owner._spec.error(f"param {name!r} has {multiplier} {sorted(values)}")
+    return [uses for uses in groups.values() if len(uses) > 1]
+
+
+def _keeps_statistics(op: CaffeOp) -> bool:
+    return op._layer is not None and op._layer.keeps_statistics
+
+
+def holder(op: CaffeOp, index: int) -> tuple[nn.Module, str]:
+    """The module and the attribute that hold a blob."""
+    if op._layer is not None:
+        return op, op._layer.blob_names[index]
+    blob = op.blobs[index]
+    path = next(name for name, t in (*op.named_parameters(), *op.named_buffers()) if t is blob)
+    parent, _, name = path.rpartition(".")
+    return op.get_submodule(parent), name
+
+
+def holders(layers: Mapping[str, nn.Module], uses: Sequence[Use]) -> list[tuple[nn.Module, str]]:
+    ops = [(layers.get(key), index) for key, index in uses]
+    return [holder(op, i) for op, i in ops if isinstance(op, CaffeOp) and i < len(op.blobs)]
+
+
+def _share(ops: Mapping[str, CaffeOp], uses: Sequence[Use]) -> None:
+    places = holders(ops, uses)
+    blob = getattr(*places[0])
+    if any(ops[key]._spec.param(index).lr_mult == 0 for key, index in uses):
+        blob.requires_grad_(False)
+    for (key, _), (module, name) in zip(uses, places, strict=True):
+        if getattr(module, name).shape != blob.shape:
+            ops[key]._views[name] = tuple(getattr(module, name).shape)
+        setattr(module, name, blob)
+
+
+def _match(
+    ops: Mapping[str, CaffeOp], needs: Mapping[str, Needs], reader: Reader
+) -> dict[str, list[StoredBlob]]:
+    """Layers of one name take that name's stored layers in order."""
+    stored: dict[str, list[list[StoredBlob]]] = defaultdict(list)
+    for name, blobs in reversed(reader.layers()):
+        if blobs:
+            stored[name].append(blobs)
+    weighted = {op._spec.name for key, op in ops.items() if needs[key].blobs}
+    matched = {}
+    for key, op in ops.items():
+        spec, wanted = op._spec, needs[key].blobs
+        if not stored[spec.name] or (not wanted and spec.name in weighted):
+            continue
+        blobs = stored[spec.name].pop()
+        if op._layer is None and len(blobs) == len(list(op.parameters())):
+            wanted = wanted[: len(blobs)]  # a registered module's buffers may be its own affair
+        if reason := _blobs.misfit(spec, [blob.shape for blob in blobs], wanted):
+            where = f"{spec.place.source}, line {spec.place.line}"
+            raise CaffeError(f"{reader.source}: for {spec} ({where}) the file {reason}")
+        matched[key] = blobs
+    return matched
+
+
+def _read(reader: Reader, stored: StoredBlob, blob: Tensor) -> None:
+    target = blob.detach().contiguous()
+    reader.read_into(stored, target)
+    if not blob.is_contiguous():
+        blob.detach().copy_(target)
+
+
+def fill(
+    ops: Mapping[str, CaffeOp],
+    needs: Mapping[str, Needs],
+    shared: Sequence[Sequence[Use]],
+    reader: Reader | None,
+) -> list[str]:
+    """Builds the layers. Returns warnings."""
+    matched = {} if reader is None else _match(ops, needs, reader)
+    for key, op in ops.items():
+        # A layer that the file covers skips its fillers, which cost more than reading does.
+        unfilled = [lambda blob: None] * len(matched.get(key, ()))
+        op._build(needs[key].bottoms, op._template, unfilled)
+    covered = {(key, index) for key, blobs in matched.items() for index in range(len(blobs))}
+    for uses in shared:
+        _share(ops, uses)
+        if not covered.isdisjoint(uses):
+            covered.update(uses)
+    if reader is None:
+        return []
+    for key, blobs in matched.items():
+        for stored, blob in zip(blobs, ops[key].blobs, strict=False):
+            _read(reader, stored, blob)
+
+    lacking, without_count = [], []
+    for key, op in ops.items():
+        if key not in matched and not op._spec.common.blobs:
+            if any((key, index) not in covered for index in range(len(needs[key].blobs))):
+                lacking.append(op._spec.name)
+        elif isinstance(op._layer, BatchNorm) and not op.blobs[2].is_meta and op.blobs[2] == 0:
+            without_count.append(op._spec.name)
+    warnings = []
+    if lacking:
+        warnings.append(
+            f"{reader.source} has no weights for {lacking}, so fillers gave them theirs"
+        )
+    if without_count:
+        warnings.append(
+            f"in {reader.source} the third blob of BatchNorm {without_count} is 0, which to Caffe "
+            "means a mean and variance of 0. If NVCaffe wrote the file, set those blobs to 1"
+        )
+    return warnings
