@@ -14,6 +14,11 @@ ROOT = Path(__file__).resolve().parents[1]
 SOURCES = ROOT / "csrc"
 BUILD = ROOT / "build"
 LANGUAGE_FLAGS = ["-std=c++20", "-DTORCH_TARGET_VERSION=0x020b000000000000"]
+# The rest of what setup.py gives the baseline library.
+RELEASE_FLAGS = [
+    *["-O3", "-g0", "-fvisibility=hidden", "-fno-math-errno", "-fno-wrapv", "-Wno-psabi"],
+    "-fno-delete-null-pointer-checks",
+]
 CXX = shlex.split(os.environ.get("CXX", "g++"))
 
 Words = Sequence[str | Path]
@@ -23,9 +28,13 @@ class BuildError(Exception):
     pass
 
 
-def cuda_library_sources(source_root: Path) -> list[Path]:
-    patterns = ["*/*.cpp", "*/cuda/*.cpp", "*/cuda/*.cu"]
+def library_sources(source_root: Path, device: str) -> list[Path]:
+    patterns = ["*/*.cpp", f"*/{device}/*.cpp", f"*/{device}/*.cu"]
     return sorted(path for pattern in patterns for path in source_root.glob(pattern))
+
+
+def cuda_library_sources(source_root: Path) -> list[Path]:
+    return library_sources(source_root, "cuda")
 
 
 def torch_folder() -> Path:
@@ -53,9 +62,9 @@ class Ninja:
         self.lines += [f"  depfile = {_escape(output)}.d", "  deps = gcc"]
         return output
 
-    def link(self, name: str, objects: Sequence[Path], flags: Words) -> Path:
+    def link(self, name: str, objects: Sequence[Path], flags: Words, compiler: Words = CXX) -> Path:
         output = self.folder / name
-        self._add(output, objects, _join([*CXX, *objects, *flags, "-o", output]), name)
+        self._add(output, objects, _join([*compiler, *objects, *flags, "-o", output]), name)
         return output
 
     def run(self) -> None:

@@ -39,6 +39,8 @@ def _load_cpu() -> Kernels:
     # The tests substitute other builds of the same bindings, such as the CUDA emulator.
     if substitute := os.environ.get("_TORCHOPS_CPU_LIBRARY"):
         return _load(Path(substitute), Path(substitute).stem)
+    if reason := build.get("no_cpu_reason"):
+        return Kernels(failure=reason)
     capability = torch.backends.cpu.get_cpu_capability().lower()
     best = _INSTRUCTION_SETS.index(capability) if capability in _INSTRUCTION_SETS else 0
     for name in reversed(_INSTRUCTION_SETS[: best + 1]):

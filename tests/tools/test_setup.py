@@ -1,7 +1,11 @@
-"""Which libraries setup.py decides to build, with a shell script in nvcc's place."""
+"""Which libraries setup.py decides to build, with shell scripts in the compilers' places."""
 
+import json
 import os
+import platform
+import re
 import runpy
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -9,7 +13,7 @@ import setuptools
 import torch
 from torch.utils import cpp_extension
 
-from tools.native_build import LANGUAGE_FLAGS, ROOT
+from tools.native_build import LANGUAGE_FLAGS, RELEASE_FLAGS, ROOT
 
 NVCC = """#!/bin/sh
 case "$1" in
@@ -19,17 +23,28 @@ case "$1" in
 esac
 """
 REJECT_COMPILER = "printf 'In file:\\nerror: unsupported GNU version!\\n' >&2; exit 1"
+TOO_OLD = "echo \"error: unrecognized command line option '-std=c++20'\" >&2; exit 1"
+NO_DEVELOPER_TOOLS = "echo 'xcrun: error: invalid active developer path' >&2; exit 1"
+WORKING = {"c++": "true"}
+
+
+def write_script(path, text):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text)
+    path.chmod(0o755)
 
 
 @pytest.fixture
 def configure(tmp_path, monkeypatch):
-    def configure(toolkit="13.0", torch_cuda="13.0", on_compile="true", **switches):
+    def configure(
+        toolkit="13.0", torch_cuda="13.0", on_compile="true", compilers=WORKING, **switches
+    ):
         home = tmp_path / "toolkit"
         # The one on the PATH is a wrapper that lies outside the toolkit.
         for nvcc in [home / "bin" / "nvcc", tmp_path / "nvcc"] if toolkit else []:
-            nvcc.parent.mkdir(parents=True, exist_ok=True)
-            nvcc.write_text(NVCC.format(version=toolkit, home=home, on_compile=on_compile))
-            nvcc.chmod(0o755)
+            write_script(nvcc, NVCC.format(version=toolkit, home=home, on_compile=on_compile))
+        for name, body in compilers.items():
+            write_script(tmp_path / name, f"#!/bin/sh\n{body}\n")
         options = {}
         monkeypatch.chdir(ROOT)
         monkeypatch.setattr(os, "environ", {"PATH": str(tmp_path), **switches})
@@ -40,7 +55,9 @@ def configure(tmp_path, monkeypatch):
         return SimpleNamespace(
             libraries={each.name.removeprefix("torchops._") for each in options["ext_modules"]},
             reason=names["NO_CUDA_REASON"],
-            flags=names["COMMON_FLAGS"],
+            cpu_reason=names["NO_CPU_REASON"],
+            flags=names["COMMON_FLAGS"] + names["HOST_FLAGS"],
+            options=options,
         )
 
     return configure
@@ -91,5 +108,105 @@ def test_an_unknown_value_is_refused(configure, switch):
         configure(**{switch: "yes"})
 
 
-def test_the_checks_compile_the_language_that_the_real_build_does(configure):
-    assert set(LANGUAGE_FLAGS) <= set(configure().flags)
+def test_the_checks_compile_with_the_flags_of_the_real_build(configure):
+    assert {*LANGUAGE_FLAGS, *RELEASE_FLAGS} == set(configure().flags)
+
+
+NO_COMPILER = pytest.mark.parametrize(
+    ("machine", "reason"),
+    [
+        ({"compilers": {}}, "no C++ compiler was found"),
+        ({"CXX": "g++-99"}, "(tried g++-99)"),
+        ({"compilers": {"c++": TOO_OLD}}, "c++ is not a working C++20 compiler: error: unrecog"),
+        ({"compilers": {"c++": NO_DEVELOPER_TOOLS}}, "invalid active developer path"),
+        ({"compilers": {"c++": "exit 3"}}, "exit status 3"),
+    ],
+)
+
+
+@NO_COMPILER
+def test_without_a_compiler_nothing_is_built_and_the_reason_is_kept(configure, machine, reason):
+    build = configure(**machine)
+    assert not build.libraries
+    assert reason in build.cpu_reason
+    assert reason in build.reason
+
+
+@NO_COMPILER
+@pytest.mark.parametrize("demand", [{"TORCHOPS_CPU": "baseline"}, {"TORCHOPS_CUDA": "1"}])
+def test_demanding_a_library_fails_without_a_compiler(configure, machine, reason, demand):
+    with pytest.raises(SystemExit, match=re.escape(reason)):
+        configure(**machine, **demand)
+
+
+def test_windows_gets_the_plain_kernels(configure, monkeypatch):
+    monkeypatch.setattr(sys, "platform", "win32")
+    build = configure()
+    assert not build.libraries
+    assert "MSVC" in build.cpu_reason
+
+
+def test_macos_builds_for_its_own_machine(configure, monkeypatch):
+    monkeypatch.setattr(sys, "platform", "darwin")
+    monkeypatch.setattr(platform, "machine", lambda: "arm64")
+    assert configure(torch_cuda=None).libraries == {"cpu_baseline"}
+    assert os.environ["ARCHFLAGS"] == "-arch arm64"
+
+
+@pytest.mark.parametrize("others", [{}, {"c++": TOO_OLD, "g++": TOO_OLD}])
+def test_the_first_compiler_that_works_both_compiles_and_links(configure, others):
+    assert "cpu_baseline" in configure(compilers={**others, "clang++": "true"}).libraries
+    assert os.environ["CXX"] == "clang++"
+
+
+def test_the_users_compiler_may_have_a_launcher(configure):
+    build = configure(compilers={"launch": '"$@"', "g++": "true"}, CXX="launch g++")
+    assert "cpu_baseline" in build.libraries
+    assert os.environ["CXX"] == "launch g++"
+
+
+@pytest.mark.parametrize("statuses", [(0, 1), (1, 0)], ids=["needed", "breaking"])
+def test_the_users_flags_never_hide_a_compiler(configure, statuses):
+    compiler = 'case "$*" in *--special*) exit {} ;; *) exit {} ;; esac'.format(*statuses)
+    assert "cpu_baseline" in configure(compilers={"c++": compiler}, CXXFLAGS="--special").libraries
+
+
+def test_the_cpu_libraries_can_be_left_out(configure):
+    build = configure(TORCHOPS_CPU="none")
+    assert build.libraries == {"cuda"}
+    assert "TORCHOPS_CPU=none" in build.cpu_reason
+
+
+def test_an_old_torch_is_refused_by_name(configure, monkeypatch):
+    monkeypatch.setattr(torch, "__version__", "2.9.1+cu128")
+    with pytest.raises(SystemExit, match=r"needs torch 2\.11 or later, but this is 2\.9\.1"):
+        configure()
+
+
+@pytest.mark.parametrize("version", ["2.11.0a0+git1234", "2.100.0", "3.0.0.dev20270101+cpu"])
+def test_a_later_torch_is_accepted(configure, monkeypatch, version):
+    monkeypatch.setattr(torch, "__version__", version)
+    assert "cpu_baseline" in configure().libraries
+
+
+def run_command(build, name, folder):
+    """Runs one of setup.py's commands with `folder` as its build folder."""
+    options = dict(build.options, packages=["torchops"], script_name="setup.py")
+    command = options.pop("distclass")(options).get_command_obj(name)
+    command.build_lib = str(folder)
+    command.ensure_finalized()
+    command.run()
+
+
+def test_nothing_of_an_earlier_build_stays_for_the_wheel(configure, tmp_path):
+    package = tmp_path / "lib" / "torchops"
+    stale = [package / "_cpu_avx2.abi3.so", package / "removed" / "module.py"]
+    for path in stale:
+        write_script(path, "")
+    build = configure(compilers={})
+    for name in ("build_py", "build_ext"):
+        run_command(build, name, package.parent)
+    assert not any(path.exists() for path in stale)
+    assert (package / "_native.py").exists()
+    record = json.loads((package / "_build.json").read_text())
+    assert (record["libraries"], record["no_cpu_reason"]) == ({}, build.cpu_reason)
