@@ -1,0 +1,1 @@
+"""What `python -m tools.check_installs` is made of."""
