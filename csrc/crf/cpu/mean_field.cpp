@@ -61,6 +61,7 @@ class TileSweep {
  private:
   // Terms with a diagonal compatibility share one transpose from rows to lines.
   void receive(const Chunk& chunk) {
+    scores_.centre();
     for (size_t term = 0; term < messengers_.size(); ++term) {
       const Term<T>& given = messengers_[term].term();
       lookaheads_[term].follow(chunk);

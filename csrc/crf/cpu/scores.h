@@ -38,6 +38,16 @@ class Scores {
     }
   }
 
+  // Subtracts each point's largest score, beside which its messages might be rounded away.
+  void centre() {
+    for (int point = 0; point < kChunk; point += simd::kLanes<Values>) {
+      const Values peak = peak_at(point);
+      for (int label = 0; label < classes_; ++label) {
+        simd::store(line(label) + point, at(label, point) - peak);
+      }
+    }
+  }
+
   void add(const Scores& messages) {
     T* __restrict sums = line(0);
     const T* terms = messages.line(0);
@@ -64,10 +74,7 @@ class Scores {
   bool softmax(bool log, int count) {
     alignas(64) T totals[kChunk];
     for (int point = 0; point < count; point += simd::kLanes<Values>) {
-      Values peak = at(0, point);
-      for (int label = 1; label < classes_; ++label) {
-        peak = at(label, point) > peak ? at(label, point) : peak;
-      }
+      const Values peak = peak_at(point);
       Values total{};
       for (int label = 0; label < classes_; ++label) {
         const Values shifted = at(label, point) - peak;
@@ -92,6 +99,14 @@ class Scores {
   static Values flush(Values probability) {
     constexpr T kNegligible = sizeof(T) == 4 ? 1e-24 : 1e-280;
     return probability < kNegligible ? Values{} : probability;
+  }
+
+  Values peak_at(int point) const {
+    Values peak = at(0, point);
+    for (int label = 1; label < classes_; ++label) {
+      peak = at(label, point) > peak ? at(label, point) : peak;
+    }
+    return peak;
   }
 
   T* line(int64_t label) const { return values_.data() + label * kChunk; }
