@@ -37,9 +37,11 @@ struct ChannelsOf {
   Tensor tensor;
   Channels view;
 
-  explicit ChannelsOf(const Tensor& source)
-      : tensor(source.dim() == 3 ? source : torch::stable::flatten(source, 2, -1)) {
-    require(tensor.size(1) <= INT32_MAX, "the number of channels must be below 2^31");
+  explicit ChannelsOf(const Tensor& source) : tensor(source) {
+    require(source.size(1) <= INT32_MAX, "the number of channels must be below 2^31");
+    if (source.dim() != 3) {
+      tensor = allocating(source, [&] { return torch::stable::flatten(source, 2, -1); });
+    }
     view = {const_cast<void*>(tensor.const_data_ptr()),
             float_dtype(tensor),
             static_cast<int>(tensor.size(1)),
@@ -62,7 +64,8 @@ inline Tensor allocate_channels(const Shape& shape, ScalarType type, bool channe
 }
 
 inline Tensor dense(const Tensor& tensor) {
-  return tensor.is_contiguous() ? tensor : torch::stable::contiguous(tensor);
+  if (tensor.is_contiguous()) return tensor;
+  return allocating(tensor, [&] { return torch::stable::contiguous(tensor); });
 }
 
 // A built lattice, from its points' weights and the number of queries in each item.

@@ -27,7 +27,9 @@ class Arrangement {
     std::stable_sort(result.order_.begin(), result.order_.end(),
                      [&](int64_t a, int64_t b) { return strides[a] > strides[b]; });
     result.strides_ = result.dense_strides();
-    if (!result.describes(tensor)) return like(torch::stable::empty_like(tensor));
+    if (!result.describes(tensor)) {
+      return like(allocating(tensor, [&] { return torch::stable::empty_like(tensor); }));
+    }
     result.strides_.assign(strides.begin(), strides.end());  // Axes of size 1 may differ.
     return result;
   }
@@ -35,10 +37,6 @@ class Arrangement {
   const Shape& sizes() const { return sizes_; }
 
   Geometry around(int64_t axis) const {
-    if (sizes_[axis] > kMaxClasses) {
-      throw std::invalid_argument("expected at most " + std::to_string(kMaxClasses) +
-                                  " classes, got " + std::to_string(sizes_[axis]));
-    }
     Geometry geometry{1, static_cast<int>(sizes_[axis]), 1};
     int64_t* side = &geometry.outer;
     for (const int64_t other : order_) {
@@ -107,14 +105,24 @@ class Arrangement {
   Shape strides_;
 };
 
+// Comes before anything is allocated.
+inline const Tensor& with_checked_classes(const Tensor& input, int64_t axis) {
+  if (axis < 0 || axis >= input.dim()) throw std::out_of_range("the class axis is out of range");
+  if (input.size(axis) > kMaxClasses) {
+    throw std::invalid_argument("input must have at most " + std::to_string(kMaxClasses) +
+                                " classes, got " + std::to_string(input.size(axis)));
+  }
+  return input;
+}
+
 // How an operator's kernels see its full-size tensors, and how it hands such tensors back.
 struct Layout {
   Arrangement results;
   Arrangement working;
   Geometry geometry;
 
-  Layout(const Tensor& input, int64_t axis) : results(Arrangement::like(input)), working(results) {
-    if (axis < 0 || axis >= input.dim()) throw std::out_of_range("the class axis is out of range");
+  Layout(const Tensor& input, int64_t axis)
+      : results(Arrangement::like(with_checked_classes(input, axis))), working(results) {
     if (needs_contiguous_rows(results.around(axis))) working = results.with_innermost(axis);
     geometry = working.around(axis);
   }

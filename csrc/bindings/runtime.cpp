@@ -36,7 +36,9 @@ void prefer_huge_pages([[maybe_unused]] const Tensor& tensor) {
 #endif
 }
 
-[[noreturn]] void throw_out_of_memory(const Shape& sizes) {
+}  // namespace
+
+void throw_out_of_memory(const Shape& sizes) {
   std::string shape;
   for (const int64_t size : sizes) {
     shape += (shape.empty() ? "" : " x ") + std::to_string(size);
@@ -44,8 +46,6 @@ void prefer_huge_pages([[maybe_unused]] const Tensor& tensor) {
   throw std::runtime_error(std::string(kOnCuda ? "CUDA" : "CPU") +
                            " out of memory: torchops could not allocate " + shape + " elements");
 }
-
-}  // namespace
 
 Tensor allocate(const Shape& sizes, const Shape& strides, ScalarType type) {
   const int32_t device = kOnCuda ? aoti_torch_device_type_cuda() : aoti_torch_device_type_cpu();

@@ -7,6 +7,7 @@
 #include <torch/csrc/stable/tensor.h>
 
 #include <optional>
+#include <stdexcept>
 #include <vector>
 
 #include "common/dtype.h"
@@ -47,6 +48,19 @@ DType float_dtype(const Tensor& tensor);
 inline Shape shape_of(const Tensor& tensor) {
   const auto sizes = tensor.sizes();
   return Shape(sizes.begin(), sizes.end());
+}
+
+[[noreturn]] void throw_out_of_memory(const Shape& sizes);
+
+// Calls an operator of torch's that allocates a tensor the size of `tensor`. The stable ABI would
+// only report that a call failed.
+template <class Operator>
+Tensor allocating(const Tensor& tensor, Operator call) {
+  try {
+    return call();
+  } catch (const std::runtime_error&) {
+    throw_out_of_memory(shape_of(tensor));
+  }
 }
 
 // float64 for float64, and float32 for the other float types.
