@@ -94,6 +94,7 @@ class Lattice:
 
     _pos: Tensor | None
     _query: Tensor | None
+    _masks: list[Tensor] | None = None
 
     def __init__(
         self,
@@ -113,12 +114,15 @@ class Lattice:
         if type(self) is TransientLattice or self._pos is None:
             raise TypeError("this lattice does not keep its positions, so it cannot be copied")
         # Only the kernels that built a lattice can read it, so it is stored as its arguments.
-        weights, query_weights = self._structure.weights, self._structure.query_weights
+        if self._masks is None:
+            # Kept, as a spawned process gets a handle to their memory, and opens it later.
+            weights = self._structure.weights, self._structure.query_weights
+            self._masks = [_geometry.presence(side)[:, 0] for side in weights]
         return {
             "pos": self._pos.detach(),
-            "mask": _geometry.presence(weights)[:, 0],
+            "mask": self._masks[0],
             "query": None if self._query is None else self._query.detach(),
-            "query_mask": None if self._query is None else _geometry.presence(query_weights)[:, 0],
+            "query_mask": None if self._query is None else self._masks[1],
             "pos_grad": "smooth" if self._smooth else "exact",
         }
 
