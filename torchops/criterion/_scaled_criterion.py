@@ -2,6 +2,8 @@
 
 import copy
 import dataclasses
+import threading
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +15,8 @@ from torchops._checks import check_callable
 from torchops.criterion._scale_grad import Scale, as_tensor, scale_grad_without_copy
 
 _SCALES = ("grad_scale", "param_grad_scale")
+# A call swaps a criterion's parameters for scaled views, so threads must take turns with it.
+_turns: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
 
 
 class ScaledCriterion(nn.Module):
@@ -99,16 +103,23 @@ class ScaledCriterion(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         args, kwargs = _with_scaled_gradients((args, kwargs), self.grad_scale)
-        if isinstance(self.criterion, nn.Module):
-            scale = self.grad_scale if self.param_grad_scale is None else self.param_grad_scale
-            parameters = {
-                name: scale_grad_without_copy(parameter, scale)
-                for name, parameter in self.criterion.named_parameters()
-                if _is_differentiated(parameter)
-            }
-            if parameters:
-                return torch.func.functional_call(self.criterion, parameters, args, kwargs)
-        return self.criterion(*args, **kwargs)
+        if not isinstance(self.criterion, nn.Module):
+            return self.criterion(*args, **kwargs)
+        if torch.compiler.is_compiling() or next(self.criterion.parameters(), None) is None:
+            return self._call_module(self.criterion, args, kwargs)
+        with _turns.setdefault(self.criterion, threading.RLock()):
+            return self._call_module(self.criterion, args, kwargs)
+
+    def _call_module(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        scale = self.grad_scale if self.param_grad_scale is None else self.param_grad_scale
+        parameters = {
+            name: scale_grad_without_copy(parameter, scale)
+            for name, parameter in module.named_parameters()
+            if _is_differentiated(parameter)
+        }
+        if not parameters:
+            return module(*args, **kwargs)
+        return torch.func.functional_call(module, parameters, args, kwargs)
 
     def extra_repr(self) -> str:
         scales = [(name, getattr(self, name)) for name in _SCALES]
