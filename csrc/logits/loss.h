@@ -8,7 +8,7 @@
 //   pull    = sum_c share_c  +  2 * z_loss * (sum_c w_c t_c) * logsumexp(z)
 #pragma once
 
-#include <cfloat>
+#include <limits>
 
 #include "logits/kernels.h"
 
@@ -16,7 +16,7 @@ namespace torchops::logits {
 
 // Running maxima start here, not at -inf, so that a leading run of -inf gives exp(-inf), not NaN.
 template <class T>
-constexpr T kLowest = sizeof(T) == 4 ? -FLT_MAX : -DBL_MAX;
+constexpr T kLowest = std::numeric_limits<T>::lowest();
 
 // A NaN `candidate` is passed over; it reaches the result through its exponential.
 template <class V>
