@@ -244,12 +244,3 @@ def test_inside_dataloader_workers(start_method):
         multiprocessing_context=start_method,
     )
     assert_close(list(loader), expected)
-
-
-@pytest.mark.parametrize("needs_gradient", [False, True])
-def test_large_logits_still_receive_their_messages(device, needs_gradient):
-    pos = torch.zeros(1, 1, 3, device=device)
-    small = torch.tensor([[[0.0, 0.0, 0.0], [-16.0, -16.0, 0.0]]], device=device)
-    expected = matrix_mean_field(small, [(torch.ones(1, 3, 3).to(device).double(), 3.0)], 2)
-    large = (small + 1e8).requires_grad_(needs_gradient)
-    assert_close(torchops.mean_field(large, [(pos, 3.0)], iterations=2), expected.float())

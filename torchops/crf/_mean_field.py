@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from numbers import Real
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 from torchops._checks import check_number
 from torchops.crf._inference import Term, infer
 from torchops.crf._logits import check_count, check_logits, class_logits
-from torchops.lattice._arguments import check_channel_first, check_same_points
+from torchops.lattice._arguments import check_channel_first, check_positions, check_same_points
 from torchops.lattice._geometry import presence
 from torchops.lattice._lattice import Lattice, TransientLattice
 from torchops.lattice._route import compute_dtype
@@ -20,15 +21,24 @@ from torchops.logits._softmax import log_softmax
 Compatibility = float | Sequence[float] | Sequence[Sequence[float]] | Tensor
 
 
+def _check_entries(name: str, value: Any) -> None:
+    if isinstance(value, (list, tuple)):
+        for entry in value:
+            _check_entries(name, entry)
+    elif isinstance(value, Tensor) and value.requires_grad:
+        raise TypeError(f"{name} would lose the gradients of the tensors in a list; stack them")
+    elif isinstance(value, (float, Real)) and not abs(value) < math.inf:
+        raise ValueError(f"{name} must be finite, got {value}")
+
+
 def checked_compatibility(name: str, value: Any, classes: int) -> float | Tensor:
     """`classes` is the logits' channel count; one channel stands for two classes."""
     if not isinstance(value, Tensor):
         if not isinstance(value, (int, float, list, tuple)) and hasattr(value, "tolist"):
             value = value.tolist()  # from NumPy
+        _check_entries(name, value)
         if not isinstance(value, (list, tuple)):
-            if not abs(check_number(name, value)) < math.inf:
-                raise ValueError(f"{name} must be finite, got {value}")
-            return float(value)
+            return check_number(name, value)
         try:
             value = torch.tensor(value, dtype=torch.float64, device="cpu")
         except (TypeError, ValueError) as error:
@@ -62,6 +72,13 @@ def _symmetric_term(
     )
 
 
+def _own_log_softmax(logits: Tensor, dtype: torch.dtype) -> Tensor:
+    """Padding may have no softmax. Its NaN must not reach the gradient, even times zero."""
+    if logits.requires_grad:
+        logits = torch.where(logits.detach().amax(1, keepdim=True).isfinite(), logits, math.nan)
+    return log_softmax(logits, 1, dtype)
+
+
 def refine(
     logits: Tensor,
     terms: Sequence[tuple[Lattice, float | Tensor]],
@@ -75,7 +92,7 @@ def refine(
     if is_binary:
         output = output[:, 1:] - output[:, :1]
     if mask is not None:
-        own = logits if is_binary else log_softmax(logits, 1, scores.dtype)
+        own = logits if is_binary else _own_log_softmax(logits, scores.dtype)
         output = torch.where(mask.unsqueeze(1), output, own)
     if not is_binary and logits.stride(1) == 1 and output.stride(1) != 1:
         output = output.movedim(1, -1).contiguous().movedim(-1, 1)
@@ -90,7 +107,11 @@ def _checked_lattice(name: str, source: Any, logits: Tensor, mask: Tensor | None
         return source
     check_channel_first(name, source, "D")
     check_same_points("logits", logits, name, source)
-    return TransientLattice(source.to(compute_dtype(source, logits)), mask=mask)
+    try:
+        check_positions(source, mask, None, None)  # before the copy
+        return TransientLattice(source.to(compute_dtype(source, logits)), mask=mask)
+    except ValueError as error:
+        raise ValueError(f"{name}'s {error}") from None
 
 
 def mean_field(
@@ -110,7 +131,8 @@ def mean_field(
         terms: Pairs of positions, ``(B or 1, D, *S)`` or a :class:`Lattice`, and a compatibility: a
             number (Potts), ``(C,)`` or ``(C, C)``. Positive values attract.
         iterations: How many updates to make.
-        mask: bool ``(B, *S)``. A False point sends and receives no message.
+        mask: bool ``(B, *S)``. A False point sends and receives no message. Build a
+            :class:`Lattice` with the same mask, or such points' vertices still relay the blur.
 
     Returns:
         Log-probabilities, or a binary logit, with the shape, dtype and layout of ``logits``.

@@ -78,8 +78,14 @@ class Sigma:
         logarithm = getattr(module, f"log_{self.name}", None)
         if logarithm is None:
             register_sigma(module, self.name, sigma, learnable=False)
-        else:
-            logarithm.detach().copy_(_logarithm(_checked_sigma(self.name, sigma)))
+            return
+        values = _logarithm(_checked_sigma(self.name, sigma))
+        if values.numel() not in (1, logarithm.numel()):
+            raise ValueError(
+                f"{self.name} is learned as {logarithm.numel()} value(s), so it cannot be set to "
+                f"{values.numel()}; give the constructor that many"
+            )
+        logarithm.detach().copy_(values.squeeze())
 
 
 def _checked_sigma(name: str, sigma: Scales) -> float | tuple[float, ...] | Tensor:

@@ -1,0 +1,59 @@
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.testing import assert_close
+
+import torchops
+from tests.crf.oracles import matrix_mean_field
+
+
+@pytest.mark.parametrize("needs_gradient", [False, True])
+def test_large_logits_still_receive_their_messages(device, needs_gradient):
+    pos = torch.zeros(1, 1, 3, device=device)
+    small = torch.tensor([[[0.0, 0.0, 0.0], [-16.0, -16.0, 0.0]]], device=device)
+    expected = matrix_mean_field(small, [(torch.ones(1, 3, 3).to(device).double(), 3.0)], 2)
+    large = (small + 1e8).requires_grad_(needs_gradient)
+    assert_close(torchops.mean_field(large, [(pos, 3.0)], iterations=2), expected.float())
+
+
+@pytest.mark.parametrize("padding", [math.nan, -math.inf, math.inf])
+def test_padding_without_a_softmax_gets_a_zero_gradient(device, padding):
+    logits, pos = torch.randn(2, 1, 3, 6, device=device)
+    labels = torch.tensor([[0, 2, 1, 1, -100, -100]], device=device)
+    logits[..., 4:] = padding
+    output = torchops.mean_field(logits.requires_grad_(), [(pos, 2.0)], mask=labels >= 0)
+    cropped = torchops.mean_field(logits[..., :4], [(pos[..., :4], 2.0)])
+    (gradient,) = torch.autograd.grad(F.nll_loss(output, labels), logits)
+    assert_close(gradient, torch.autograd.grad(F.nll_loss(cropped, labels[:, :4]), logits)[0])
+    assert output[..., 4:].isnan().all()
+
+
+@pytest.mark.parametrize(
+    ("weight", "error", "message"),
+    [
+        ([1, math.nan], ValueError, "weight must be finite, got nan"),
+        ([[1, 0], [0, -math.inf]], ValueError, "weight must be finite, got -inf"),
+        ([torch.ones((), requires_grad=True), 1.0], TypeError, "would lose the gradients"),
+    ],
+)
+def test_a_bad_entry_in_a_list_of_weights(weight, error, message):
+    with pytest.raises(error, match=message):
+        torchops.dense_crf(torch.zeros(1, 2, 4), torch.zeros(1, 1, 4).byte(), weight=weight)
+    with pytest.raises(error, match=message):
+        torchops.DenseCRF(2, weight=weight)
+
+
+def test_a_bad_position_names_its_term():
+    logits = torch.zeros(1, 2, 4)
+    with pytest.raises(ValueError, match=r"terms\[1\]'s pos must be finite"):
+        torchops.mean_field(logits, [(logits, 1.0), (logits / 0, 1.0)])
+
+
+def test_a_learned_sigma_keeps_its_length():
+    crf = torchops.DenseCRF(2, sigma_spatial=(2, 3))
+    crf.sigma_spatial, crf.sigma_color = 5, [7]
+    assert_close([crf.sigma_spatial, crf.sigma_color], [torch.full((2,), 5.0), torch.tensor(7.0)])
+    with pytest.raises(ValueError, match=r"sigma_color is learned as 1 value.* set to 3"):
+        crf.sigma_color = [1, 2, 3]
