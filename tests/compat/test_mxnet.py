@@ -85,7 +85,7 @@ def test_the_cap_holds_the_value_but_not_the_gradient(device, logit):
 
 @pytest.mark.parametrize("label", [-100.0, 3.0, math.inf])
 def test_no_label_is_ignored(label):
-    with pytest.raises(IndexError, match="out of range"):
+    with pytest.raises(IndexError, match=r"^label .* out of range: expected 0 to 2$"):
         mxnet.softmax_cross_entropy(torch.tensor(X), torch.tensor([0, label]))
 
 

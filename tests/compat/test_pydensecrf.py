@@ -93,3 +93,26 @@ def test_docstring_examples(module):
     failed, attempted = doctest.testmod(module)
     assert attempted > 0
     assert failed == 0
+
+
+def test_a_reversed_axis_of_length_one():
+    row = np.array([[0, 4, 8]], np.float32)[::-1]
+    features = utils.create_pairwise_bilateral(1, 2, row)
+    assert features.tolist() == [[0, 0, 0], [0, 1, 2], [0, 2, 4]]
+
+
+def test_autocast_changes_nothing():
+    weights, features = np.array([[1.001], [0]]), np.array([[1.0, 3.0]])
+    crf = densecrf.DenseCRF(2, 2)
+    with torch.autocast("cpu", torch.bfloat16):
+        crf.setUnaryEnergy(weights, features)
+        probabilities = crf.inference(1)
+    np.testing.assert_allclose(probabilities[0], 1 / (1 + np.exp([1.001, 3.003])), rtol=1e-6)
+
+
+@pytest.mark.parametrize("method", ["stepInference", "klDivergence"])
+def test_a_q_with_nan_is_refused(method):
+    q = np.array([[0.5, np.nan], [0.5, 0.5]])
+    with pytest.raises(ValueError, match="Q must hold probabilities"):
+        getattr(densecrf.DenseCRF(2, 2), method)(q)
+    assert q[0, 0] == 0.5

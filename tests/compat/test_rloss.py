@@ -51,3 +51,10 @@ def test_the_loss(device):
             for loss in (actual, expected)
         )
     )
+
+
+def test_the_loss_of_nothing():
+    images, regions = torch.ones(2, 3, 4, 4), torch.ones(2, 4, 4)
+    assert rloss.DenseCRFLoss(1, 15, 100, 0.5)(images[:0], images[:0], regions[:0]).tolist() == [0]
+    with pytest.raises(ValueError, match=r"scale_factor=0\.1 leaves no pixel"):
+        rloss.DenseCRFLoss(1, 15, 100, 0.1)(images, images, regions)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torchops._checks import check_number
+from torchops.lattice._arguments import check_dims, check_size
 from torchops.lattice._lattice import Lattice, TransientLattice
 
 
@@ -15,7 +16,8 @@ def as_tensor(name: str, array: Any, copy: bool = False) -> Tensor:
     values = np.asarray(array)
     if values.dtype.kind not in "biuf":
         raise TypeError(f"{name} must be an array of real numbers, got dtype {values.dtype}")
-    if copy or not values.flags.writeable:
+    # NumPy calls an array contiguous even if an axis of length 1 is reversed.
+    if copy or not values.flags.writeable or any(stride < 0 for stride in values.strides):
         return torch.from_numpy(np.array(values, np.float32, order="C"))
     return torch.from_numpy(np.asarray(values, np.float32, order="C"))
 
@@ -33,6 +35,12 @@ def pixel_features(height: int, width: int, sigmas: Tensor) -> Tensor:
     """(2, H, W): x, then y."""
     rows, columns = (torch.arange(n, dtype=torch.float32, device="cpu") for n in (height, width))
     return torch.stack(torch.meshgrid(columns / sigmas[0], rows / sigmas[1], indexing="xy"))
+
+
+def check_limits(description: str, *shape: int) -> None:
+    """Refuses features of `shape`, (B, D, *S), before they are made."""
+    check_dims(description, shape)
+    check_size(description, shape[0], shape[1], shape[2:])
 
 
 def build(description: str, features: Tensor) -> Lattice:

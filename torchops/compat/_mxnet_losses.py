@@ -78,7 +78,11 @@ def softmax_cross_entropy(data: Tensor, label: Tensor) -> Tensor:
             "data and label must have shapes (N, C) and (N,), "
             f"got {tuple(data.shape)} and {tuple(label.shape)}"
         )
-    losses = cross_entropy(data, label.long(), ignore_index=_NO_LABEL, reduction="none")
+    try:
+        losses = cross_entropy(data, label.long(), ignore_index=_NO_LABEL, reduction="none")
+    except IndexError as error:
+        message = str(error).replace("target", "label").partition(", or ignore_index")[0]
+        raise IndexError(message) from None
     capped: Tensor = _library.apply(_CapValue, losses)
     return capped.sum(0, keepdim=True)
 

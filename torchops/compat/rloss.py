@@ -9,7 +9,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from torchops._checks import check_number, check_tensor
-from torchops.compat._densecrf_lattice import as_tensor, build, checked_sigmas, pixel_features
+from torchops.compat._densecrf_lattice import (
+    as_tensor,
+    build,
+    check_limits,
+    checked_sigmas,
+    pixel_features,
+)
 from torchops.crf._logits import check_count
 from torchops.lattice._guided import IMAGE_DTYPES
 from torchops.lattice._route import compute_dtype
@@ -52,6 +58,7 @@ def bilateralfilter_batch(
     shape = tuple(
         check_count(name, size, 0) for name, size in zip("NKHW", (N, K, H, W), strict=True)
     )
+    check_limits("images", N, 5, H, W)
     guide, values = _unflattened("images", images, (N, 3, H, W)), _unflattened("ins", ins, shape)
     if not (isinstance(outs, np.ndarray) and outs.flags.writeable and outs.dtype.kind == "f"):
         raise TypeError("outs must be a writeable float array")
@@ -112,6 +119,13 @@ class DenseCRFLoss(nn.Module):
                 "images, segmentations and ROIs must be (N, 3, H, W), (N, K, H, W) and (N, H, W), "
                 f"got {tuple(images.shape)}, {tuple(segmentations.shape)} and {tuple(ROIs.shape)}"
             )
+        size = [int(length * self.scale_factor) for length in images.shape[2:]]
+        if min(size) < 1:
+            raise ValueError(
+                f"scale_factor={self.scale_factor} leaves no pixel of images of shape "
+                f"{tuple(images.shape)}"
+            )
+        check_limits("(xy, images)", len(images), 2 + images.shape[1], *size)
         values = segmentations.to(compute_dtype(segmentations))
         guide, regions = (
             F.interpolate(tensor.detach().to(values), scale_factor=self.scale_factor)
@@ -119,7 +133,7 @@ class DenseCRFLoss(nn.Module):
         )
         values = F.interpolate(values, scale_factor=self.scale_factor, mode="bilinear") * regions
         filtered = _filter(guide, values, self.sigma_rgb, self.sigma_xy * self.scale_factor)
-        return (-self.weight * (values * filtered).sum() / len(values)).reshape(1)
+        return (-self.weight * (values * filtered).sum() / max(len(values), 1)).reshape(1)
 
     def extra_repr(self) -> str:
         names = ("weight", "sigma_rgb", "sigma_xy", "scale_factor")

@@ -49,6 +49,13 @@ def check_mask(name: str, mask: Tensor | None, points_name: str, points: Tensor)
         )
 
 
+def check_dims(name: str, shape: Sequence[int]) -> None:
+    if not 1 <= shape[1] <= MAX_DIMS:
+        raise ValueError(
+            f"{name} must have 1 to {MAX_DIMS} channels (D), got {shape[1]} in shape {tuple(shape)}"
+        )
+
+
 def check_size(name: str, items: int, dims: int, *shapes: Sequence[int]) -> None:
     if torch.compiler.is_compiling():
         return  # This would put a bound on dynamic sizes, and the kernel checks too.
@@ -66,10 +73,7 @@ def check_positions(
     """Returns the number of batch items that get a lattice of their own."""
     check_channel_first("pos", pos, "D")
     dims = pos.shape[1]
-    if not 1 <= dims <= MAX_DIMS:
-        raise ValueError(
-            f"pos must have 1 to {MAX_DIMS} channels (D), got {dims} in shape {tuple(pos.shape)}"
-        )
+    check_dims("pos", pos.shape)
     check_mask("mask", mask, "pos", pos)
     if query is not None:
         check_channel_first("query", query, "D")

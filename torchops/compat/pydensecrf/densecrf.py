@@ -18,7 +18,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from torchops.compat._densecrf_lattice import as_tensor, build, checked_sigmas, pixel_features
+from torchops.compat._densecrf_lattice import (
+    as_tensor,
+    build,
+    check_limits,
+    checked_sigmas,
+    pixel_features,
+)
 from torchops.crf._inference import Term, infer
 from torchops.crf._logits import check_count
 
@@ -86,7 +92,8 @@ class LogisticUnary(Unary):
                 f"the unary weights must be (nlabels, F) and f (F, nvar), got "
                 f"{tuple(weights.shape)} and {tuple(features.shape)}"
             )
-        self._energy = weights @ features
+        with torch.autocast("cpu", enabled=False):
+            self._energy = weights @ features
 
 
 class DenseCRF:
@@ -103,6 +110,12 @@ class DenseCRF:
                 f"{name} must have shape (nlabels, nvar), {self._shape}, got {tuple(values.shape)}"
             )
         return values.unsqueeze(0)
+
+    def _checked_probabilities(self, Q: Any) -> Tensor:
+        values = self._checked("Q", as_tensor("Q", Q))
+        if not values.sum().isfinite():
+            raise ValueError("Q must hold probabilities, but their sum is NaN or infinite")
+        return values
 
     def _set_energy(self, energy: Tensor) -> None:
         logits = -self._checked("the unary energy", energy)
@@ -159,12 +172,11 @@ class DenseCRF:
         normalization: int = NORMALIZE_SYMMETRIC,
     ) -> None:
         """Adds a Gaussian kernel over ``features``, ``(D, nvar)``, which are in sigmas."""
-        values = as_tensor("features", features)
-        if values.dim() != 2 or values.shape[1] != self._shape[1]:
-            raise ValueError(
-                f"features must have shape (D, {self._shape[1]}), got {tuple(values.shape)}"
-            )
-        self._add_term("features", values, compat, kernel, normalization)
+        array = np.asarray(features)
+        if array.ndim != 2 or array.shape[1] != self._shape[1]:
+            raise ValueError(f"features must have shape (D, {self._shape[1]}), got {array.shape}")
+        check_limits("features", 1, *array.shape)
+        self._add_term("features", as_tensor("features", array), compat, kernel, normalization)
 
     def inference(self, niter: int) -> _Array:
         """The label probabilities after ``niter`` mean-field updates."""
@@ -179,13 +191,13 @@ class DenseCRF:
         """Updates ``Q`` in place."""
         if not (isinstance(Q, np.ndarray) and Q.flags.writeable and Q.dtype.kind == "f"):
             raise TypeError("Q must be a writeable float array, such as startInference returns")
-        initial = self._checked("Q", as_tensor("Q", Q))
+        initial = self._checked_probabilities(Q)
         updated = infer(self._logits, self._terms, 1, log=False, initial=initial)
         Q[...] = updated[0].numpy()
 
     def klDivergence(self, Q: Any) -> float:
         """The mean field's objective, as densecrf defines it, which counts each pair twice."""
-        probabilities = self._checked("Q", as_tensor("Q", Q))
+        probabilities = self._checked_probabilities(Q)
         scores = sum((term.messages(probabilities) for term in self._terms), self._logits)
         terms = probabilities * (probabilities.clamp(min=1e-20).log() - scores)
         return float(torch.where(probabilities == 0, 0, terms).sum(dtype=torch.float64))
@@ -210,6 +222,7 @@ class DenseCRF2D(DenseCRF):
         normalization: int = NORMALIZE_SYMMETRIC,
     ) -> None:
         """Adds a kernel over position. ``sxy`` is one sigma, or (x, y)."""
+        check_limits("the image", 1, 2, *self._size)
         features = self._pixel_features(sxy)
         self._add_term("xy / sxy", features, compat, kernel, normalization)
 
@@ -223,13 +236,15 @@ class DenseCRF2D(DenseCRF):
         normalization: int = NORMALIZE_SYMMETRIC,
     ) -> None:
         """Adds a kernel over position and ``rgbim``, ``(h, w, channels)`` or ``(h, w)``."""
-        image = as_tensor("rgbim", rgbim)
-        if image.dim() not in (2, 3) or image.shape[:2] != self._size:
+        array = np.asarray(rgbim)
+        if array.ndim not in (2, 3) or array.shape[:2] != self._size:
             raise ValueError(
                 f"rgbim must have shape (h, w, channels) with (h, w) = {self._size}, got "
-                f"{tuple(image.shape)}; DenseCRF2D takes the width first"
+                f"{array.shape}; DenseCRF2D takes the width first"
             )
-        image = torch.atleast_3d(image)
+        array = np.atleast_3d(array)
+        check_limits("(xy, rgbim)", 1, 2 + array.shape[2], *self._size)
+        image = as_tensor("rgbim", array)
         colors = (image / checked_sigmas("srgb", srgb, image.shape[2])).permute(2, 0, 1)
         features = torch.cat([self._pixel_features(sxy), colors])
         self._add_term("(xy / sxy, rgbim / srgb)", features, compat, kernel, normalization)
