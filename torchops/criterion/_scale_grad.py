@@ -13,6 +13,7 @@ from torchops._checks import FLOAT_DTYPES, check_tensor
 Scale = float | Tensor
 
 _INPUT_DTYPES = (*FLOAT_DTYPES, torch.complex64, torch.complex128)
+_VIEWABLE = (torch.strided, torch.jagged)
 
 
 def _copy_vmap(info: Any, in_dims: Any, input: Tensor, scale: Tensor) -> tuple[Tensor, int | None]:
@@ -135,7 +136,7 @@ class ScaleGradFunction(torch.autograd.Function):
 class _ScaleGradOfView(ScaleGradFunction):
     @staticmethod
     def forward(input: Tensor, scale: Scale) -> Any:
-        return input.view_as(input)
+        return input.view_as(input) if input.layout in _VIEWABLE else input.detach()
 
 
 def scale_grad_without_copy(input: Tensor, scale: Tensor) -> Tensor:

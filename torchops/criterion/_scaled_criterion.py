@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import threading
 import weakref
+from collections import UserDict, deque
 from collections.abc import Callable
 from typing import Any
 
@@ -23,7 +24,7 @@ class ScaledCriterion(nn.Module):
     """Wraps a criterion so that its value is unchanged, bit for bit, and its gradients are scaled.
 
     ``forward(*args, **kwargs)`` hands its arguments to the criterion and returns what that returns.
-    Tensors are found inside lists, tuples, dicts and dataclasses too.
+    Tensors are found inside lists, tuples, deques, dicts, UserDicts and dataclasses too.
 
     Args:
         criterion: a Module or any other callable.
@@ -102,7 +103,7 @@ class ScaledCriterion(nn.Module):
         return super()._replicate_for_data_parallel()  # type: ignore[no-untyped-call]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        args, kwargs = _with_scaled_gradients((args, kwargs), self.grad_scale)
+        args, kwargs = _with_scaled_gradients((args, kwargs), self.grad_scale, [])
         if not isinstance(self.criterion, nn.Module):
             return self.criterion(*args, **kwargs)
         if torch.compiler.is_compiling() or next(self.criterion.parameters(), None) is None:
@@ -132,13 +133,14 @@ class ScaledCriterion(nn.Module):
 
 def _stored(scale: Tensor, device: torch.device) -> Tensor:
     dtype = torch.float32 if device.type == "mps" else torch.float64
-    return scale.to(device, dtype, copy=True)
+    with torch.inference_mode(False):  # or it could not be assigned to outside that mode
+        return scale.to(device, dtype, copy=True)
 
 
 def _parts(value: Any) -> dict[Any, Any]:
-    if isinstance(value, (tuple, list)):
+    if isinstance(value, (tuple, list, deque)):
         return dict(enumerate(value))
-    if isinstance(value, dict):
+    if isinstance(value, (dict, UserDict)):
         return dict(value)
     if hasattr(type(value), "__dataclass_fields__"):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
@@ -153,13 +155,20 @@ def _is_differentiated(value: Any) -> bool:
     return any(_is_differentiated(part) for part in _parts(value).values())
 
 
-def _with_scaled_gradients(value: Any, scale: Tensor) -> Any:
-    """Rebuilds the containers that hold a differentiated tensor, and hands on all else as it is."""
+def _with_scaled_gradients(value: Any, scale: Tensor, seen: list[tuple[Tensor, Tensor]]) -> Any:
+    """Rebuilds the containers that hold a differentiated tensor, and hands on all else as it is.
+
+    A tensor that comes twice stays one tensor: attention, for one, computes otherwise if `q is k`.
+    """
     if not _is_differentiated(value):
         return value
     if isinstance(value, Tensor):
-        return scale_grad_without_copy(value, scale)
-    parts = {key: _with_scaled_gradients(part, scale) for key, part in _parts(value).items()}
+        for original, scaled in seen:
+            if original is value:
+                return scaled
+        seen.append((value, scale_grad_without_copy(value, scale)))
+        return seen[-1][1]
+    parts = {key: _with_scaled_gradients(part, scale, seen) for key, part in _parts(value).items()}
     return _rebuilt(value, parts)
 
 
@@ -172,7 +181,7 @@ def _rebuilt(container: Any, parts: dict[Any, Any]) -> Any:
         return type(container)(list(parts.values()))
     result = copy.copy(container)
     for key, part in parts.items():
-        if isinstance(result, dict):
+        if isinstance(result, (dict, UserDict, deque)):
             result[key] = part
         else:
             object.__setattr__(result, key, part)  # the dataclass may be frozen
