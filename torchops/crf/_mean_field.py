@@ -27,7 +27,7 @@ def _check_entries(name: str, value: Any) -> None:
             _check_entries(name, entry)
     elif isinstance(value, Tensor) and value.requires_grad:
         raise TypeError(f"{name} would lose the gradients of the tensors in a list; stack them")
-    elif isinstance(value, (float, Real)) and not abs(value) < math.inf:
+    elif isinstance(value, (float, Real)) and not abs(float(value)) < math.inf:
         raise ValueError(f"{name} must be finite, got {value}")
 
 
