@@ -7,6 +7,7 @@
 #include <mutex>
 #include <stdexcept>
 #include <string>
+#include <vector>
 
 #include "bindings/tensors.h"
 #include "common/portable.h"
@@ -118,10 +119,23 @@ void parallel_for(int64_t count, int64_t grain, const std::function<void(int64_t
 }
 
 void parallel_tasks(int64_t count, const std::function<void(int64_t)>& task) {
-  std::atomic<int64_t> next{0};
-  parallel_for(std::min<int64_t>(count, num_threads()), 1, [&](int64_t, int64_t) {
-    for (int64_t index = next++; index < count; index = next++) {
-      task(index);
+  struct alignas(64) Share {
+    std::atomic<int64_t> next;
+    int64_t end;
+  };
+  const int64_t workers = std::min<int64_t>(count, num_threads());
+  std::vector<Share> shares(workers);
+  for (int64_t worker = 0; worker < workers; ++worker) {
+    shares[worker].next = count * worker / workers;
+    shares[worker].end = count * (worker + 1) / workers;
+  }
+  // A thread starts on its own share, which its cache may still hold from the step before.
+  parallel_for(workers, 1, [&](int64_t worker, int64_t) {
+    for (int64_t step = 0; step < workers; ++step) {
+      Share& share = shares[(worker + step) % workers];
+      for (int64_t index = share.next++; index < share.end; index = share.next++) {
+        task(index);
+      }
     }
   });
 }

@@ -31,7 +31,7 @@ int num_threads();
 // thread if count <= grain. An exception from `body` is rethrown once all threads have finished.
 void parallel_for(int64_t count, int64_t grain, const std::function<void(int64_t, int64_t)>& body);
 
-// Runs task(0) .. task(count - 1), each on the next free thread: for tasks of uneven cost.
+// Runs task(0) .. task(count - 1), of uneven cost: a thread that is free takes over others'.
 void parallel_tasks(int64_t count, const std::function<void(int64_t)>& task);
 
 // The current cudaStream_t of the operator's device; null on the CPU.

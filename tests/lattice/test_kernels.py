@@ -150,6 +150,29 @@ def test_a_table_too_large_for_the_cache(device, shuffled):
     assert relative_error(actual[:, ::10], plain_filter(data[:, ::10], pos, True)) < 2e-5
 
 
+# Each thread takes a segment of such a table. With many, the later passes have only edges left.
+@pytest.mark.unemulated
+@pytest.mark.parametrize("transpose", [False, True])
+def test_a_large_table_cut_into_any_number_of_segments(transpose):
+    pos = torch.cat([pixel_grid(900, 50).float() / 1.5, torch.rand(1, 1, 900, 50) * 3], dim=1)
+    data, probe = torch.randn(1, 32, 900, 50), torch.randn(1, 1, 900, 50, requires_grad=True)
+    lattice = torchops.Lattice(pos)
+    assert lattice.num_vertices * 32 * 4 > 8 << 20
+    if transpose:
+        (expected,) = torch.autograd.grad(plain_filter(probe, pos, False), probe, data[:, :1])
+    else:
+        expected = plain_filter(data[:, :1], pos, False)
+    threads, results = torch.get_num_threads(), []
+    try:
+        for count in (1, 2, 3, 7, 64):
+            torch.set_num_threads(count)
+            results.append(lattice.filter(data, transpose=transpose))
+    finally:
+        torch.set_num_threads(threads)
+    assert relative_error(results[0][:, :1], expected) < 2e-5
+    assert all(torch.equal(result, results[0]) for result in results)
+
+
 @pytest.mark.sanitize
 def test_a_shared_lattice_with_channels_last(device):
     data, pos = torch.randn(3, 300, 7, device=device).mT, torch.randn(1, 2, 300, device=device)

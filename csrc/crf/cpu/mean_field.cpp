@@ -21,10 +21,12 @@ using lattice::Tiling;
 template <class T>
 class TileSweep {
  public:
-  TileSweep(const MeanField<T>& problem, const std::vector<Messenger<T>>& messengers, int64_t batch)
+  TileSweep(const MeanField<T>& problem, const std::vector<Messenger<T>>& messengers, int64_t batch,
+            int64_t tile)
       : problem_(problem),
         messengers_(messengers),
         batch_(batch),
+        tile_(Tiling(problem.terms[0].topology)[tile]),
         panels_(plan_panels<T>(problem.classes)),
         scores_(problem.classes),
         messages_(problem.classes),
@@ -32,12 +34,13 @@ class TileSweep {
         lookaheads_(messengers.size()) {
     for (size_t term = 0; term < messengers.size(); ++term) {
       messengers[term].look_ahead(batch, lookaheads_[term]);
+      messengers[term].look_ahead(batch, tile, table_lookaheads_);
       if (!messengers[term].term().is_matrix) diagonal_terms_.push_back(term);
     }
   }
 
   // Sweep 0 only sends, and the last sweep only receives. Returns whether every softmax exists.
-  bool run(int64_t sweep, const Tile& tile) {
+  bool run(int64_t sweep) {
     const bool is_last = sweep == problem_.iterations;
     const bool is_given = sweep == 0 && problem_.initial;
     const int64_t points = problem_.points;
@@ -45,7 +48,7 @@ class TileSweep {
     const T* source = (is_given ? problem_.initial : problem_.logits) + first;
     score_lookahead_.add(source, problem_.classes, points);
     bool valid = true;
-    tile.for_each_chunk([&](const Chunk& chunk) {
+    tile_.for_each_chunk([&](const Chunk& chunk) {
       scores_.load(source + chunk.begin, points, chunk.count);
       if (sweep > 0) receive(chunk);
       if (!is_given) valid &= scores_.softmax(is_last && problem_.log, chunk.count);
@@ -61,6 +64,9 @@ class TileSweep {
  private:
   // Terms with a diagonal compatibility share one transpose from rows to lines.
   void receive(const Chunk& chunk) {
+    for (TableLookahead<T>& lookahead : table_lookaheads_) {
+      lookahead.next_chunk();
+    }
     scores_.centre();
     for (size_t term = 0; term < messengers_.size(); ++term) {
       const Term<T>& given = messengers_[term].term();
@@ -112,11 +118,13 @@ class TileSweep {
   const MeanField<T>& problem_;
   const std::vector<Messenger<T>>& messengers_;
   int64_t batch_;
+  Tile tile_;
   std::vector<Panel> panels_;
   Scores<T> scores_;
   Scores<T> messages_;
   Buffer<Stencil<T>> stencils_;
   std::vector<Lookahead> lookaheads_;
+  std::vector<TableLookahead<T>> table_lookaheads_;
   Lookahead score_lookahead_;
   Lookahead no_lookahead_;
   std::vector<size_t> diagonal_terms_;
@@ -131,8 +139,7 @@ bool run(const MeanField<T>& problem) {
   for (const Term<T>& term : problem.terms) {
     messengers.emplace_back(term, problem.batch, problem.classes);
   }
-  const Tiling tiling(problem.terms[0].topology);
-  const int64_t tiles = tiling.per_item();
+  const int64_t tiles = Tiling(problem.terms[0].topology).per_item();
   for (int64_t sweep = 0; sweep <= problem.iterations; ++sweep) {
     std::atomic<bool> valid{true};
     parallel_tasks(problem.batch * tiles, [&](int64_t task) {
@@ -140,7 +147,7 @@ bool run(const MeanField<T>& problem) {
       for (size_t term = 0; sweep < problem.iterations && term < messengers.size(); ++term) {
         messengers[term].clear(task / tiles, tile);
       }
-      if (!TileSweep<T>(problem, messengers, task / tiles).run(sweep, tiling[tile])) valid = false;
+      if (!TileSweep<T>(problem, messengers, task / tiles, tile).run(sweep)) valid = false;
     });
     if (sweep == 0 && !valid) return false;
     for (size_t term = 0; sweep < problem.iterations && term < messengers.size(); ++term) {

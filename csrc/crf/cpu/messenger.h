@@ -13,6 +13,7 @@ namespace torchops::crf {
 using lattice::Chunk;
 using lattice::Lookahead;
 using lattice::Stencil;
+using lattice::TableLookahead;
 
 // As many classes as one table row holds.
 struct Panel {
@@ -53,6 +54,13 @@ class Messenger {
     lookahead.add(term_.receiving + batch * term_.factor_stride, 1, 0);
   }
 
+  void look_ahead(int64_t batch, int64_t tile, std::vector<TableLookahead<T>>& lookaheads) const {
+    for (const Tables& tables : tables_) {
+      lookaheads.emplace_back(term_.topology, tile_index(batch, tile),
+                              tables.blurred.data() + offset(batch, tables), tables.panel.width);
+    }
+  }
+
   // Makes the chunk's corners in `place`, with `factors` folded into their weights.
   void locate(int64_t batch, const Chunk& chunk, const T* factors, Stencil<T>* place) const {
     new (place) Stencil<T>(term_.topology, side(), {item(batch), chunk.begin, chunk.count});
@@ -68,9 +76,8 @@ class Messenger {
   }
 
   void clear(int64_t batch, int64_t tile) const {
-    const int64_t index = item(batch) * lattice::Tiling(term_.topology).per_item() + tile;
     for (const Tables& tables : tables_) {
-      clear_tile(term_.topology, index, tables.panel.width,
+      clear_tile(term_.topology, tile_index(batch, tile), tables.panel.width,
                  tables.splatted.data() + offset(batch, tables));
     }
   }
@@ -103,6 +110,10 @@ class Messenger {
 
   lattice::Side<T> side() const { return {lattice::kPoints, term_.weights}; }
   int64_t item(int64_t batch) const { return groups_ > 1 ? 0 : batch; }
+
+  int64_t tile_index(int64_t batch, int64_t tile) const {
+    return item(batch) * lattice::Tiling(term_.topology).per_item() + tile;
+  }
 
   int64_t offset(int64_t batch, const Tables& tables) const {
     return groups_ > 1 ? batch * rows_ * tables.panel.width : 0;

@@ -1,23 +1,15 @@
 // Blur: one pass of [1/4, 1/2, 1/4] per axis. The result is then copied into the spill rows, so
 // that each tile slices from the same rows that it splats into.
-//
-// A table too large for the cache goes through all passes in waves. Neighbours have nearby numbers,
-// so each pass can follow the one before it closely: it takes the rows whose neighbours that pass
-// has finished, which also means that nothing still needs the values that it overwrites.
-#include <numeric>
-#include <utility>
-#include <vector>
-
-#include "common/runtime.h"
 #include "lattice/cpu/row.h"
+#include "lattice/cpu/segments.h"
 
 namespace torchops::lattice {
 namespace {
 
 constexpr int64_t kValuesPerTask = 16384;
+// Tables up to this size stay in the cache from one whole pass to the next.
 constexpr int64_t kCacheBytes = 8 << 20;
-constexpr int64_t kWaveBytesPerThread = 1 << 20;
-constexpr int64_t kBlockRows = 512;
+constexpr int64_t kWaveBytes = 256 << 10;
 constexpr int64_t kRowsAhead = 32;
 
 template <class T, int Width>
@@ -46,38 +38,40 @@ void fill_spills(const int32_t* vertices, int64_t spill_base, int64_t begin, int
   }
 }
 
-// Shares rows [first, last) of every group among the threads, as visit(group, begin, end).
-template <class T, class Visit>
-void for_row_ranges(const Table<T>& table, int64_t first, int64_t last, Visit visit) {
-  const int64_t rows = last - first;
-  parallel_for(table.groups * rows, kValuesPerTask / table.width, [&](int64_t begin, int64_t end) {
-    for (int64_t group = begin / rows; group * rows < end; ++group) {
-      visit(group, first + std::max<int64_t>(begin - group * rows, 0),
-            first + std::min(end - group * rows, rows));
-    }
-  });
+// Enough segments to give all threads equal shares, unless they would be too short.
+template <class T>
+int64_t parts_per_group(const Table<T>& table, int64_t rows) {
+  const int64_t worthwhile = ceil_div(rows * table.width, kValuesPerTask);
+  return std::min(num_threads() / std::gcd<int64_t>(table.groups, num_threads()), worthwhile);
 }
 
-// For each block of rows, the highest neighbour of any row in it or before it.
-std::vector<int32_t> find_reach(const Topology& topology) {
+template <class T, class Run>
+void run_passes(const Topology& topology, const Table<T>& table, Run run) {
+  const int passes = topology.dims + 1;
   const int64_t rows = topology.vertices + 1;
-  std::vector<int32_t> reach(ceil_div(rows, kBlockRows));
-  parallel_for(reach.size(), 16, [&](int64_t begin, int64_t end) {
-    for (int line = 0; line < 2 * (topology.dims + 1); ++line) {
-      const int32_t* neighbors = topology.neighbors + line * rows;
-      for (int64_t block = begin; block < end; ++block) {
-        const int64_t last = std::min((block + 1) * kBlockRows, rows);
-        int32_t highest = std::max<int32_t>(reach[block], last - 1);
-        for (int64_t row = block * kBlockRows; row < last; ++row) {
-          highest = std::max(highest, neighbors[row]);
-        }
-        reach[block] = highest;
-      }
+  const int64_t parts = parts_per_group(table, rows);
+  std::vector<Segment> segments;
+  for (int64_t group = 0; group < table.groups; ++group) {
+    for (int64_t part = 0; part < parts; ++part) {
+      segments.emplace_back(group, rows * part / parts, rows * (part + 1) / parts);
     }
-  });
-  std::partial_sum(reach.begin(), reach.end(), reach.begin(),
-                   [](auto a, auto b) { return std::max(a, b); });
-  return reach;
+  }
+  const int64_t grain = std::max<int64_t>(kValuesPerTask * parts / (rows * table.width), 1);
+  const auto for_each_segment = [&](auto visit) {
+    parallel_for(segments.size(), grain, [&](int64_t begin, int64_t end) {
+      std::for_each(segments.begin() + begin, segments.begin() + end, visit);
+    });
+  };
+
+  const int64_t row_bytes = table.width * sizeof(T);
+  if (table.groups * rows * row_bytes > kCacheBytes) {
+    const Reach reach(topology);
+    for_each_segment(
+        [&](Segment& segment) { segment.run_inside(reach, passes, kWaveBytes / row_bytes, run); });
+  }
+  for (int pass = 0; pass < passes; ++pass) {
+    for_each_segment([&](const Segment& segment) { segment.run_edges(pass, run); });
+  }
 }
 
 }  // namespace
@@ -85,41 +79,29 @@ std::vector<int32_t> find_reach(const Topology& topology) {
 template <class T>
 void blur(const Topology& topology, Table<T> table, Table<T> other, bool reverse, T scale) {
   const int dims = topology.dims;
-  const int64_t rows = topology.vertices + 1;
   const int64_t group_size = table_rows(topology) * table.width;
   T* const tables[] = {table.values, other.values};
-  const auto run_pass = [&](int pass, int64_t first, int64_t last) {
+  run_passes(topology, table, [&](int64_t group, int pass, int64_t begin, int64_t end) {
     const int axis = reverse ? dims - pass : pass;
-    for_row_ranges(table, first, last, [&](int64_t group, int64_t begin, int64_t end) {
-      visit_width<T>(table.width, [&]<int Width>() {
-        blur_rows<T, Width>(topology.next_along(axis), topology.previous_along(axis),
-                            pass == dims ? scale : 1, begin, end,
-                            tables[pass % 2] + group * group_size,
-                            tables[(pass + 1) % 2] + group * group_size);
-      });
+    visit_width<T>(table.width, [&]<int Width>() {
+      blur_rows<T, Width>(
+          topology.next_along(axis), topology.previous_along(axis), pass == dims ? scale : 1, begin,
+          end, tables[pass % 2] + group * group_size, tables[(pass + 1) % 2] + group * group_size);
     });
-  };
-
-  const int64_t row_bytes = std::max<int64_t>(table.groups, 1) * table.width * sizeof(T);
-  const bool fits_cache = rows * row_bytes <= kCacheBytes;
-  const int64_t wave = fits_cache ? rows : ceil_div(kWaveBytesPerThread * num_threads(), row_bytes);
-  const std::vector<int32_t> reach = fits_cache ? std::vector<int32_t>() : find_reach(topology);
-  int64_t done[kMaxCorners] = {};
-  while (done[dims] < rows) {
-    int64_t ready = std::min(done[0] + wave, rows);
-    for (int pass = 0; pass <= dims; ++pass) {
-      run_pass(pass, std::exchange(done[pass], ready), ready);
-      if (ready == rows) continue;
-      ready = (std::lower_bound(reach.begin(), reach.end(), ready) - reach.begin()) * kBlockRows;
-    }
-  }
+  });
 
   const Schedule schedule(topology);
-  for_row_ranges(table, 0, schedule.spills, [&](int64_t group, int64_t begin, int64_t end) {
-    visit_width<T>(table.width, [&]<int Width>() {
-      fill_spills<T, Width>(schedule.spill_vertices, rows, begin, end,
-                            tables[(dims + 1) % 2] + group * group_size);
-    });
+  const int64_t spills = schedule.spills;
+  const int64_t grain = kValuesPerTask / table.width;
+  parallel_for(table.groups * spills, grain, [&](int64_t begin, int64_t end) {
+    for (int64_t group = begin / spills; group * spills < end; ++group) {
+      visit_width<T>(table.width, [&]<int Width>() {
+        fill_spills<T, Width>(schedule.spill_vertices, topology.vertices + 1,
+                              std::max<int64_t>(begin - group * spills, 0),
+                              std::min(end - group * spills, spills),
+                              tables[(dims + 1) % 2] + group * group_size);
+      });
+    }
   });
 }
 

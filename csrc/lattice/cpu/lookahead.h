@@ -64,4 +64,46 @@ class Lookahead {
   int64_t point_ = 0;
 };
 
+// Fetches a tile's rows of a table shortly before its points first read them. Its vertices and its
+// spill rows are both numbered in that order, so each is a stream that keeps pace with the chunks.
+template <class T>
+class TableLookahead {
+ public:
+  TableLookahead(const Topology& topology, int64_t tile, const T* table, int width) {
+    const Schedule schedule(topology);
+    const Tile points = Tiling(topology)[tile];
+    const int64_t chunks = ceil_div(points.end - points.begin, kChunk);
+    const auto stream = [&](int64_t base, const int32_t* first) {
+      const int64_t values = int64_t{first[tile + 1] - first[tile]} * width;
+      return Stream{table + (base + first[tile]) * width, values, ceil_div(values, chunks)};
+    };
+    streams_[0] = stream(0, schedule.first_vertex);
+    streams_[1] = stream(topology.vertices + 1, schedule.first_spill);
+  }
+
+  void next_chunk() {
+    ++chunks_;
+    for (Stream& stream : streams_) {
+      const int64_t end = std::min((chunks_ + kChunksAhead) * stream.per_chunk, stream.values);
+      for (; stream.fetched < end; stream.fetched += 64 / sizeof(T)) {
+        __builtin_prefetch(stream.first + stream.fetched, 0, 2);
+      }
+    }
+  }
+
+ private:
+  // Slack for the uneven rate at which points meet new vertices.
+  static constexpr int kChunksAhead = 8;
+
+  struct Stream {
+    const T* first;
+    int64_t values;
+    int64_t per_chunk;
+    int64_t fetched = 0;
+  };
+
+  Stream streams_[2];
+  int64_t chunks_ = 0;
+};
+
 }  // namespace torchops::lattice

@@ -70,14 +70,16 @@ void slice(const Topology& topology, const Side<T>& side, const Table<T>& table,
     Lookahead lookahead;
     lookahead.add(topology, side, tile.item);
     lookahead.add(output, batch);
+    const T* const values = table.values + group * group_size;
+    TableLookahead<T> table_lookahead(topology, task % tiling.size(), values, table.width);
     tile.for_each_chunk([&](const Chunk& chunk) {
+      table_lookahead.next_chunk();
       alignas(64) T rows[kChunk * kMaxWidth<T>];
       alignas(64) T gains[kChunk];
       const Stencil<T> stencil(topology, side, chunk);
       lookahead.follow(chunk);
       visit_width<T>(table.width, [&]<int Width>() {
-        slice_chunk<T, Width>(stencil, lookahead, table.values + group * group_size, rows,
-                              normalize ? gains : nullptr);
+        slice_chunk<T, Width>(stencil, lookahead, values, rows, normalize ? gains : nullptr);
       });
       store_rows(rows, table.width, chunk, batch, output);
       if (gain && group == 0) {

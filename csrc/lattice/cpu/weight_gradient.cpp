@@ -160,13 +160,15 @@ void weight_gradient(const Topology& topology, const Side<T>& side, const PointR
       if (gradient.for_positions)
         lookahead.add(side.ranks + tile.item * dims * points, dims, points);
       lookahead.add(rows.data, batch);
+      const T* const values = table.values + group * group_size;
+      TableLookahead<T> table_lookahead(topology, index, values, table.width);
       tile.for_each_chunk([&](const Chunk& chunk) {
+        table_lookahead.next_chunk();
         lookahead.follow(chunk);
         const Stencil<T> stencil(topology, side, chunk);
         load_rows(rows, batch, points, chunk, table.width, chunk_rows);
         visit_width<T>(table.width, [&]<int Width>() {
-          dot_corners<T, Width>(stencil, lookahead, chunk_rows, table.values + group * group_size,
-                                dots, other);
+          dot_corners<T, Width>(stencil, lookahead, chunk_rows, values, dots, other);
         });
         if (gradient.normalizer_cotangent) {
           through_normalizer(stencil, other, dots,
