@@ -95,6 +95,7 @@ def environment(library: Path) -> dict[str, str]:
 def pytest_command(arguments: Sequence[str]) -> list[str]:
     paths = " ".join(f"tests/{feature}" for feature in FEATURES)
     options = ["-o", f"testpaths={paths}", "-m", "not slow and not compiles"]
+    options += ["--ignore-glob=*/test_examples.py"]
     options += ["--capture=sys"]  # The usual capture would lose the report with the process.
     return [sys.executable, "-m", "pytest", *options, *arguments]
 

@@ -62,6 +62,25 @@ def sprinkle(rng, tensor, values, share=0.1):
     return result
 
 
+def positions(rng, shape, dtype):
+    """From all in one place to all isolated, out to the limit, and on a grid with many ties."""
+    spread, centre = rng.choice([0, 1e-30, 0.3, 1, 1, 3, 1e3, 1e11]), rng.choice([0, 0, 1e4, -9e10])
+    values = normal(shape, torch.float64, spread, centre).clamp(-9.9e10, 9.9e10)
+    note(f"{spread=} {centre=}")
+    bound = torch.finfo(dtype).max
+    return (values.round() if rng.random() < 0.2 else values).clamp(-bound, bound).to(dtype)
+
+
+def last_places(dtype, *positions):
+    """Points are located in float64, so far ones get coarser weights. In units of `dtype`."""
+    reach = max(largest(pos) * pos.shape[1] for pos in positions)
+    return 256 + 16 * reach * torch.finfo(torch.float64).eps / torch.finfo(dtype).eps
+
+
+def mask(rng, batch, shape):
+    return torch.rand(batch, *shape) < rng.choice([0, 0.5, 0.9]) if rng.random() < 0.4 else None
+
+
 def strided(rng, tensor, device):
     """Equal values with the axes in any order, and sometimes gaps or an odd start.
 

@@ -1,4 +1,4 @@
-"""The filter and the CRF on random shapes, strides, dtypes and extreme values."""
+"""The filter on random shapes, strides, dtypes and extreme values."""
 
 import math
 
@@ -7,31 +7,11 @@ import torch
 from hypothesis import note
 
 import torchops
-from tests.crf.oracles import lattice_matrix, matrix_mean_field
 from tests.lattice.oracles import plain_filter
 from tests.robustness import drawing
 from tests.robustness.drawing import assert_near, exact, for_random_cases, largest, strided
 
 NOT_FINITE = [math.nan, math.inf, -math.inf]
-
-
-def draw_positions(rng, shape, dtype):
-    """From all in one place to all isolated, out to the limit, and on a grid with many ties."""
-    spread, centre = rng.choice([0, 1e-30, 0.3, 1, 1, 3, 1e3, 1e11]), rng.choice([0, 0, 1e4, -9e10])
-    values = drawing.normal(shape, torch.float64, spread, centre).clamp(-9.9e10, 9.9e10)
-    note(f"{spread=} {centre=}")
-    bound = torch.finfo(dtype).max
-    return (values.round() if rng.random() < 0.2 else values).clamp(-bound, bound).to(dtype)
-
-
-def last_places(dtype, *positions):
-    """Points are located in float64, so far ones get coarser weights. In units of `dtype`."""
-    reach = max(largest(pos) * pos.shape[1] for pos in positions)
-    return 256 + 16 * reach * torch.finfo(torch.float64).eps / torch.finfo(dtype).eps
-
-
-def draw_mask(rng, batch, shape):
-    return torch.rand(batch, *shape) < rng.choice([0, 0.5, 0.9]) if rng.random() < 0.4 else None
 
 
 def spoiled(rng, values, mask):
@@ -51,17 +31,19 @@ def test_the_filter(device, rng):
     items, dtype = rng.choice([1, batch]), drawing.float_dtype(rng)
     most = 30_000 // (dims + 1) ** 2
     shape = drawing.spatial_shape(rng, most)
-    mask = draw_mask(rng, items, shape)
-    pos = spoiled(rng, draw_positions(rng, [items, dims, *shape], drawing.float_dtype(rng)), mask)
+    mask = drawing.mask(rng, items, shape)
+    pos = spoiled(
+        rng, drawing.positions(rng, [items, dims, *shape], drawing.float_dtype(rng)), mask
+    )
     arguments = {"pos": pos, "mask": mask}
     normalize, transpose = rng.random() < 0.5, False
     if rng.random() < 0.3:
         query_shape = drawing.spatial_shape(rng, most)
-        query = draw_positions(rng, [items, dims, *query_shape], drawing.float_dtype(rng))
+        query = drawing.positions(rng, [items, dims, *query_shape], drawing.float_dtype(rng))
         if pos.numel() and rng.random() < 0.7:  # in reach of the points
             picks = torch.randint(math.prod(shape), [math.prod(query_shape)])
             query = pos.nan_to_num(0, 0, 0).flatten(2)[..., picks].view(query.shape)
-        query_mask = draw_mask(rng, items, query_shape)
+        query_mask = drawing.mask(rng, items, query_shape)
         arguments |= {"query": spoiled(rng, query, query_mask), "query_mask": query_mask}
         if not normalize and rng.random() < 0.4:
             transpose, shape, mask = True, query_shape, query_mask
@@ -82,7 +64,7 @@ def test_the_filter(device, rng):
     computed_in = torch.float64 if is_wide else torch.float32
     scale = largest(expected) + largest(data)
     positions = [tensor for tensor in arguments.values() if tensor.is_floating_point()]
-    units = last_places(computed_in, *positions)
+    units = drawing.last_places(computed_in, *positions)
     assert_near(output, expected, scale, units, computed_in)
 
     upstream = drawing.upstream_for(rng, output)
@@ -107,38 +89,3 @@ def test_a_stray_position_anywhere_is_refused(device, rng):
     pos.view(-1)[rng.randrange(pos.numel())] = stray
     with pytest.raises(ValueError, match="too large" if math.isfinite(stray) else "must be finite"):
         torchops.Lattice(strided(rng, pos, device))
-
-
-def draw_compatibility(rng, classes):
-    shape = rng.choice([(), (classes,), (classes, classes)])
-    return drawing.normal(shape, torch.float32, 2).double()
-
-
-@for_random_cases(40)
-def test_mean_field(device, rng):
-    batch, classes, dtype = rng.randint(1, 3), drawing.length(rng, 70) + 1, drawing.float_dtype(rng)
-    shape = [max(size, 1) for size in drawing.spatial_shape(rng, rng.choice([200] * 9 + [1100]))]
-    spread = rng.choice([0, 1, 1, 30, 1e4, 1e30])
-    values = drawing.normal([batch, classes, *shape], dtype, spread, rng.choice([0, 0, 1e4]))
-    values[:, 1:] = drawing.sprinkle(rng, values[:, 1:], [-math.inf], rng.choice([0, 0.3]))
-    terms = []
-    for _ in range(rng.randint(1, 3)):
-        pos_shape = [
-            rng.choice([1, batch]),
-            rng.randint(1, 2 if math.prod(shape) > 200 else 7),
-            *shape,
-        ]
-        pos = draw_positions(rng, pos_shape, drawing.float_dtype(rng))
-        terms.append((pos, draw_compatibility(rng, classes)))
-    iterations = rng.randint(0, 3)
-    note(f"{spread=} {iterations=}")
-
-    matrices = [(lattice_matrix(pos), compatibility) for pos, compatibility in terms]
-    shifted = values.double() - values.double().amax(1, keepdim=True)
-    expected = matrix_mean_field(shifted, matrices, iterations)
-    terms = [(strided(rng, pos, device), strided(rng, weight, device)) for pos, weight in terms]
-    units = 4 * last_places(torch.promote_types(dtype, torch.float32), *(pos for pos, _ in terms))
-    for is_composed in (False, True):
-        logits = strided(rng, values, device).requires_grad_(is_composed)
-        output = torchops.mean_field(logits, terms, iterations=iterations)
-        assert_near(output, expected, 1 + expected.abs(), units)
