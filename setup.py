@@ -4,6 +4,7 @@ Whole libraries, rather than one with several copies of each kernel, leave the l
 give baseline code the AVX copy of a shared inline function. docs/install.md lists the switches.
 """
 
+import importlib.util
 import json
 import os
 import platform
@@ -17,7 +18,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from setuptools import Distribution, setup
+import setuptools
 from setuptools.command.build_ext import build_ext
 from setuptools.command.build_py import build_py
 
@@ -29,12 +30,6 @@ except ModuleNotFoundError as error:
         f"Building torchops needs torch ({error}). Run `pip install torch setuptools ninja` first, "
         "or leave out --no-build-isolation."
     ) from error
-
-if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 11):
-    raise SystemExit(
-        f"Building torchops needs torch 2.11 or later, but this is {torch.__version__}. "
-        "Run `pip install --upgrade torch` first."
-    )
 
 SOURCE_ROOT = Path("csrc")
 STABLE_ABI_VERSION = "0x020b000000000000"  # torch 2.11
@@ -63,6 +58,25 @@ std::vector<Integers> probe(std::span<Floats> x) {
   return {__builtin_convertvector(x[0] > 0 ? scale(x[0]) : x[1], Integers)};
 }
 """
+
+
+def require_version(package: Any, oldest: str) -> None:
+    def release(version: str) -> list[int]:
+        return [int(number) for number in version.split(".")[:2]]
+
+    if release(package.__version__) < release(oldest):
+        raise SystemExit(
+            f"Building torchops needs {package.__name__} {oldest} or later, but this is "
+            f"{package.__version__}. Run `pip install --upgrade {package.__name__}` first."
+        )
+
+
+def check_build_tools() -> None:
+    """pip checks none of them under --no-build-isolation."""
+    require_version(torch, "2.11")
+    # An older one installs an empty package named UNKNOWN, or cannot make a wheel by itself.
+    has_wheel = importlib.util.find_spec("wheel") is not None
+    require_version(setuptools, "64.0" if has_wheel or "build_ext" in sys.argv else "70.1")
 
 
 def sources(device: str) -> list[str]:
@@ -223,6 +237,7 @@ def cuda_extension() -> Any:
     )
 
 
+check_build_tools()
 NO_COMPILER_REASON = configure_compiler()
 NO_CPU_REASON = why_no_cpu(NO_COMPILER_REASON)
 NO_CUDA_REASON = why_no_cuda(NO_COMPILER_REASON)
@@ -302,7 +317,7 @@ class BuildModules(build_py):  # type: ignore[misc]
         super().run()
 
 
-class PlatformDistribution(Distribution):  # type: ignore[misc]
+class PlatformDistribution(setuptools.Distribution):  # type: ignore[misc]
     def has_ext_modules(self) -> bool:
         """Runs build_ext even with no libraries, and keeps such a wheel from other platforms."""
         return True
@@ -313,7 +328,7 @@ os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("s
 # The libraries use nothing of Python's. Only a free-threaded Python has no tag that says so.
 IS_FREE_THREADED = sysconfig.get_config_var("Py_GIL_DISABLED")
 
-setup(
+setuptools.setup(
     ext_modules=EXTENSIONS,
     distclass=PlatformDistribution,
     cmdclass={"build_ext": BuildLibraries if EXTENSIONS else RecordBuild, "build_py": BuildModules},

@@ -1,5 +1,6 @@
 """Which libraries setup.py decides to build, with shell scripts in the compilers' places."""
 
+import contextlib
 import json
 import os
 import platform
@@ -181,6 +182,22 @@ def test_an_old_torch_is_refused_by_name(configure, monkeypatch):
     monkeypatch.setattr(torch, "__version__", "2.9.1+cu128")
     with pytest.raises(SystemExit, match=r"needs torch 2\.11 or later, but this is 2\.9\.1"):
         configure()
+
+
+@pytest.mark.parametrize(
+    ("version", "has_wheel", "needed"),
+    [("59.6.0", True, "64.0"), ("65.5.0", False, "70.1"), ("68.1.2", True, None)],
+)
+def test_setuptools_is_refused_only_if_it_cannot_do_the_job(
+    configure, monkeypatch, version, has_wheel, needed
+):
+    monkeypatch.setattr(setuptools, "__version__", version)
+    monkeypatch.setitem(
+        sys.modules, "wheel", SimpleNamespace(__spec__="a spec") if has_wheel else None
+    )
+    refusal = pytest.raises(SystemExit, match=f"needs setuptools {needed} or later")
+    with refusal if needed else contextlib.nullcontext():
+        assert configure().libraries
 
 
 @pytest.mark.parametrize("version", ["2.11.0a0+git1234", "2.100.0", "3.0.0.dev20270101+cpu"])
