@@ -1,4 +1,4 @@
-"""Builds the CPU kernels with clang, and for aarch64, and checks their results. For Linux."""
+"""Builds the CPU kernels with clang and for aarch64, and checks their results. For Linux."""
 
 import json
 import os
@@ -47,6 +47,11 @@ def version(compiler: str) -> str:
     return run([compiler, "--version"], ROOT).splitlines()[0]
 
 
+def include_flags() -> list[str]:
+    """Python's headers are not among them, as the libraries must build without."""
+    return [f"-I{SOURCES}", "-isystem", str(torch_folder() / "include")]
+
+
 def clang() -> str:
     """The real build, and the kernels' tests on each library that this CPU can run."""
     compiler, folder = need("clang++", "Debian's clang"), BUILD / "clang"
@@ -72,8 +77,7 @@ def aarch64(name: str, compiler: list[str]) -> str:
     """The kernels run in a driver that needs no torch for Arm. The bindings are only compiled."""
     qemu = need("qemu-aarch64", "Debian's qemu-user")
     ninja = Ninja(BUILD / name)
-    includes = [f"-I{SOURCES}", "-isystem", str(torch_folder() / "include")]
-    command = [*compiler, *LANGUAGE_FLAGS, *RELEASE_FLAGS, "-DNDEBUG", "-fPIC", *includes]
+    command = [*compiler, *LANGUAGE_FLAGS, *RELEASE_FLAGS, "-DNDEBUG", "-fPIC", *include_flags()]
     objects = []
     for source in [*library_sources(SOURCES, "cpu"), *sorted(DRIVER.glob("*.cpp"))]:
         compiled = ninja.compile(source, str(source.relative_to(ROOT)), command)
@@ -98,10 +102,23 @@ def aarch64_clang() -> str:
     )
 
 
+def macos() -> str:
+    """Only compiles, with the headers of macOS and of libc++ that come with Zig's clang."""
+    zig = need("python-zig", "`pip install ziglang`")
+    ninja = Ninja(BUILD / "macos")
+    command = [zig, "c++", "--target=aarch64-macos", *LANGUAGE_FLAGS, *include_flags(), "-g0"]
+    sources = library_sources(SOURCES, "cpu")
+    for source in sources:
+        ninja.compile(source, str(source.relative_to(ROOT)), command)
+    ninja.run()
+    return f"{len(sources)} sources compile for Apple silicon; nothing was linked or run"
+
+
 CHECKS: dict[str, Callable[[], str]] = {
     "clang": clang,
     "aarch64-gcc": aarch64_gcc,
     "aarch64-clang": aarch64_clang,
+    "macos": macos,
 }
 
 

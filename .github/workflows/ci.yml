@@ -51,7 +51,8 @@ jobs:
           python-version: "3.11"
       - run: make lint
       - run: sudo apt-get update && sudo apt-get install -y clang g++-aarch64-linux-gnu qemu-user
-      - run: .venv/bin/python -m tools.check_compilers --strict
+      - run: .venv/bin/pip install --group cross
+      - run: PATH="$PWD/.venv/bin:$PATH" python -m tools.check_compilers --strict
 
   sdist:
     runs-on: ubuntu-24.04

@@ -44,5 +44,5 @@ def test_a_command_must_end_as_expected(tmp_path, status):
 @pytest.mark.parametrize("name", check_compilers.CHECKS)
 def test_a_missing_compiler_is_named(monkeypatch, tmp_path, name):
     monkeypatch.setenv("PATH", str(tmp_path))
-    with pytest.raises(Skipped, match=r"\+\+ is not on the PATH"):
+    with pytest.raises(Skipped, match="is not on the PATH"):
         check_compilers.CHECKS[name]()
