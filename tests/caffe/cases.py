@@ -63,7 +63,7 @@ def as_tuple(result):
 def assert_close(actual, expected, tolerance=2e-5):
     """Relative to the largest value, as float32 sums are."""
     finite = expected[expected.abs() < 1e30]
-    scale = max(float(finite.abs().max()), 1e-3) if finite.numel() else 1
+    scale = max(finite.abs().max().item(), 1e-3) if finite.numel() else 1
     torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance * scale)
 
 

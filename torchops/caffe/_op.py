@@ -334,6 +334,10 @@ class CaffeOp(nn.Module):
         is_statistic = self._layer is not None and self._layer.keeps_statistics
         return super()._apply(never_to_half if is_statistic else fn, recurse)  # type: ignore[no-untyped-call]
 
+    def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(state, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        state.update({f"{prefix}module.{key}": value for key, value in self._pending.items()})
+
     def _load_from_state_dict(
         self, state: dict[str, Any], prefix: str, metadata: Any, strict: bool, *reports: Any
     ) -> None:

@@ -215,7 +215,7 @@ def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, g: Geometry, group
     taps = x.unfold(2, g.extents()[0], g.stride[0])[..., :: g.dilation[0]]
     folded = taps.movedim((2, -1), (1, 3)).flatten(2, 3).flatten(0, 1)
     top = _convolve(folded, weight.flatten(1, 2), bias, g.inner(), group)
-    return top.unflatten(0, (x.shape[0], taps.shape[2])).transpose(1, 2).contiguous()
+    return torch.unflatten(top, 0, (x.shape[0], taps.shape[2])).transpose(1, 2).contiguous()
 
 
 def _deconvolve(x: Tensor, weight: Tensor, bias: Tensor | None, g: Geometry, group: int) -> Tensor:
@@ -229,7 +229,9 @@ def _deconvolve(x: Tensor, weight: Tensor, bias: Tensor | None, g: Geometry, gro
     parts = _deconvolve(
         x.transpose(1, 2).flatten(0, 1), weight.flatten(1, 2), None, g.inner(), group
     )
-    parts = parts.unflatten(1, (-1, taps)).unflatten(0, (items, length)).transpose(1, 2)
+    parts = parts.reshape(items, length, parts.shape[1] // taps, taps, *parts.shape[2:]).transpose(
+        1, 2
+    )
     starts = torch.arange(length, device=x.device)[:, None] * g.stride[0]
     places = starts + torch.arange(taps, device=x.device) * g.dilation[0]
     size = g.stride[0] * (length - 1) + g.extents()[0]

@@ -101,8 +101,7 @@ class _Loss(_Scoring):
             return total / counted.sum().clamp(min=1)
         if mode == "NONE":
             return total
-        divisor: int = torch.sym_max(counted.numel() if mode == "FULL" else items, 1)
-        return total / divisor
+        return total / ((counted.numel() if mode == "FULL" else items) or 1)
 
 
 @built_in("SoftmaxWithLoss")

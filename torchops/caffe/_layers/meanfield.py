@@ -97,6 +97,8 @@ class MultiStageMeanfield(Layer):
 
     def forward(self, bottoms: Tensors, blobs: Tensors, training: bool) -> Tensors:
         options, shape = self.options, bottoms[0].shape
+        if bottoms[0].is_meta:  # a lattice's size depends on the image's values
+            return [bottoms[0] + bottoms[1]]
         unary, scores = (widened(bottom).flatten(2) for bottom in bottoms[:2])
         colours = bottoms[2].detach().to(unary.dtype).flatten(2)
         rows, columns = (torch.arange(n, dtype=unary.dtype, device=unary.device) for n in shape[2:])

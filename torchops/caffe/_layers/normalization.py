@@ -139,12 +139,11 @@ class MVN(Layer):
     keeps_grid = True
 
     def top_shapes(self, shapes: Shapes) -> list[Shape]:
-        self.require_axes(shapes[0], 1)
-        return [shapes[0]]
+        return [shapes[0] + (1,) * (4 - len(shapes[0]))]
 
     def forward(self, bottoms: Tensors, blobs: Tensors, training: bool) -> Tensors:
-        x = bottoms[0]
-        rows = widened(x)[..., None, None].flatten(1 if self.options.across_channels else 2)
+        x = bottoms[0][(..., *[None] * (4 - bottoms[0].dim()))]  # Caffe's top has four axes
+        rows = widened(x).flatten(1 if self.options.across_channels else 2)
         rows = rows - rows.mean(-1, keepdim=True)
         if self.options.normalize_variance:
             rows = rows / (safe_sqrt((rows * rows).mean(-1, keepdim=True)) + self.options.eps)

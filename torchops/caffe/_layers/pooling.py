@@ -3,7 +3,7 @@
 # ruff: noqa: RUF012
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -33,14 +33,16 @@ class Pool(NamedTuple):
     pad: Shape
     ceil: bool = True
 
-    def sizes(self, bottom: Sequence[int]) -> list[int]:
+    def sizes(self, bottom: Sequence[Any]) -> list[int]:
+        """Under `torch.jit.trace` a size is a tensor."""
         sizes = []
         for size, kernel, stride, pad in zip(
             bottom, self.kernel, self.stride, self.pad, strict=True
         ):
             steps = (size + 2 * pad - kernel + (stride - 1 if self.ceil else 0)) // stride
             if self.pad[0] or self.pad[1]:  # only then must the last window start in the image
-                steps = torch.sym_min(steps, (size + pad - 1) // stride)
+                smaller = torch.minimum if isinstance(size, Tensor) else torch.sym_min
+                steps = smaller(steps, (size + pad - 1) // stride)
             sizes.append(steps + 1)
         return sizes
 
