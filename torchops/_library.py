@@ -207,3 +207,12 @@ def calls_only_forward(modules: Iterable[torch.nn.Module]) -> bool:
         if module._backward_hooks or module._backward_pre_hooks:
             return False
     return True
+
+
+def tensors_named(module: torch.nn.Module, names: Iterable[str]) -> list[Any]:
+    """`getattr` for each, less the failed lookup that it makes before trying the parameters."""
+    parameters, buffers = module._parameters, module._buffers
+    return [
+        parameters[n] if n in parameters else buffers[n] if n in buffers else getattr(module, n)
+        for n in names
+    ]
