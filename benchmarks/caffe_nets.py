@@ -102,7 +102,8 @@ class _Translation:
                     bias_term: {str(m.bias is not None).lower()} }}"""
                 return self.add("Convolution", [x], fields, m.weight, m.bias)
             case nn.BatchNorm2d():
-                self.add("BatchNorm", [x], "", m.running_mean, m.running_var, torch.ones(1))
+                count = torch.tensor([999.98])  # as after long training
+                self.add("BatchNorm", [x], "", m.running_mean * count, m.running_var * count, count)
                 return self.add("Scale", [x], "scale_param { bias_term: true }", m.weight, m.bias)
             case nn.Linear():
                 fields = f"inner_product_param {{ num_output: {m.out_features} }}"

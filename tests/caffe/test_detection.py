@@ -9,7 +9,7 @@ import torch
 from tests.caffe.cases import assert_close, conv, inputs, layer
 from torchops.caffe import CaffeNet, CaffeOp
 
-PRIORS = "min_size: 8 max_size: 14 aspect_ratio: 2 variance: 0.1 variance: 0.1 variance: 0.2 variance: 0.2"
+PRIORS = "min_size: 8 max_size: 14 aspect_ratio: 2 " + "variance: 0.1 variance: 0.2 " * 2
 SSD = inputs(data=(2, 3, 32, 32)) + layer("Convolution", "data", "f", conv(4, 8, "stride: 8"))
 for head, channels in (("loc", 16), ("conf", 12)):
     SSD += layer("Convolution", "f", f"{head}0", conv(channels, 1))

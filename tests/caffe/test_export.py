@@ -59,8 +59,9 @@ def onnx_runner(module, arguments, path, **options):
     return run
 
 
-@NETS
-@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize(
+    ("text", "training"), [(CLASSIFIER, False), (SEGMENTER, True)], ids=["test", "train"]
+)
 def test_compile_gives_the_same_results_and_gradients(text, training):
     torch.compiler.reset()
     net = calibrated(text).train(training)

@@ -53,8 +53,18 @@ def test_each_form_reads_the_same(form, tmp_path):
 
 @pytest.mark.parametrize(
     ("word", "value"),
-    [(".5", 0.5), ("5.", 5), ("5e-1", 0.5), ("1.5E+1f", 15), ("2F", 2), ("- 3", -3), ("-inf", -math.inf), ("Infinity", math.inf), ("1e39", math.inf)],
-)  # fmt: skip
+    [
+        (".5", 0.5),
+        ("5.", 5),
+        ("5e-1", 0.5),
+        ("1.5E+1f", 15),
+        ("2F", 2),
+        ("- 3", -3),
+        ("-inf", -math.inf),
+        ("Infinity", math.inf),
+        ("1e39", math.inf),
+    ],
+)
 def test_spellings_of_a_number(word, value):
     assert CaffeOp(f'type: "Power" power_param {{ shift: {word} }}')(torch.zeros(1)).item() == value
 
@@ -115,7 +125,8 @@ FAULTS = {
     X + layer("Convolution", "x", "a", conv(3, 1, "group: 2")): "group 2 must divide",
     X + layer("Convolution", "x", "a", conv(2, 1, "kernel_h: 1")): "but not both",
     X + layer("Convolution", "x", "a", conv(2, [1, 1, 1])): "3 kernel values for the 2 spatial",
-    X + layer("Convolution", "x", "a", conv(2, 1).replace("msra", "he")): "unknown filler type 'he'",
+    X
+    + layer("Convolution", "x", "a", conv(2, 1).replace("msra", "he")): "unknown filler type 'he'",
     X + layer("Pooling", "x", "a", "pooling_param { pool: MIN }"): "MAX or AVE or STOCHASTIC",
     X + layer("Pooling", "x", "a"): "needs kernel_size",
     X + layer("Softmax", "x", "a", "softmax_param { axis: 4 }"): "axis 4 is out of range",
@@ -125,17 +136,24 @@ FAULTS = {
     X + layer("ReLU", "x", "a", "loss_weight: [1, 2]"): "2 loss_weight for 1 top",
     X + layer("ReLU", "x", "a", "propagate_down: [1, 0]"): "2 propagate_down for 1 bottom",
     X + layer("ReLU", "y", "a"): "line 2: ReLU layer 'a': its bottom 'y' is missing",
-    X + layer("ReLU", "b", "a") + layer("ReLU", "a", "b"): "line 2.*line 3, so the layers form a cycle",
+    X
+    + layer("ReLU", "b", "a")
+    + layer("ReLU", "a", "b"): "line 2.*line 3, so the layers form a cycle",
     X + layer("ReLU", "b", "a") + layer("ReLU", "x", "b"): "out of order",
     X + layer("ReLU", "a", "a"): "would be a cycle",
-    X + layer("ReLU", "x", "a", "include { phase: TRAIN }") + layer("ReLU", "a", "b"): "left out in phase TEST",
+    X
+    + layer("ReLU", "x", "a", "include { phase: TRAIN }")
+    + layer("ReLU", "a", "b"): "left out in phase TEST",
     X + layer("ReLU", "x", "a") * 2: "line 3.*already a top of ReLU layer 'a', line 2",
     inputs(x=(1 << 20, 1 << 20)): "input 'x'.*over the limit",
     inputs(x=[1] * 33): "33 axes, over the limit",
     X + layer("InnerProduct", "x", "a", dense(1 << 30)): "blob 0 has shape.*over the limit",
-    X + "".join(layer("InnerProduct", "x", n, dense(1 << 24)) for n in "ab"): "'b'.*brings the weights",
+    X
+    + "".join(
+        layer("InnerProduct", "x", n, dense(1 << 24)) for n in "ab"
+    ): "'b'.*brings the weights",
     X + layer("Tile", "x", "a", "tile_param { tiles: 2000000000 }"): "its top 'a'.*over the limit",
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize(("text", "cause"), FAULTS.items(), ids=FAULTS.values())

@@ -71,6 +71,7 @@ def _normalize_and_scale(
     if type(scale) is not Scale or not scale.is_per_channel or op._stopped or follower._stopped:
         return []
     (x,) = follower._ready(bottoms)
-    statistics = op._tensors()
-    affine = [blob.to(statistics[0].dtype) for blob in follower._tensors()]
+    statistics, affine = op._tensors(), follower._tensors()
+    if affine[0].dtype != statistics[0].dtype:
+        affine = [blob.to(statistics[0].dtype) for blob in affine]
     return [layer.normalize(x, statistics, op._is_training(), *affine)]

@@ -289,9 +289,9 @@ class CaffeNet(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         # Torch moves a buffer once for each module that holds it, which would end the sharing.
-        tied = []
+        layers, tied = dict(self.layers.items()), []
         for uses in self._shared:
-            places = _weights.holders(dict(self.layers.items()), uses)
+            places = _weights.holders(layers, uses)
             tied += [(places[0], p) for p in places[1:] if getattr(*p) is getattr(*places[0])]
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         for owner, place in tied:

@@ -155,7 +155,7 @@ class CaffeOp(nn.Module):
         return self._tensors()[: len(self._layer.blob_names)]
 
     def _tensors(self) -> list[Tensor]:
-        tensors = [getattr(self, name) for name in self._names]
+        tensors = _library.tensors_named(self, self._names)
         if self._views:
             pairs = zip(self._names, tensors, strict=True)
             return [t.reshape(self._views[n]) if n in self._views else t for n, t in pairs]
@@ -335,7 +335,7 @@ class CaffeOp(nn.Module):
         return super()._apply(never_to_half if is_statistic else fn, recurse)  # type: ignore[no-untyped-call]
 
     def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(state, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        super()._save_to_state_dict(state, prefix, keep_vars)
         state.update({f"{prefix}module.{key}": value for key, value in self._pending.items()})
 
     def _load_from_state_dict(

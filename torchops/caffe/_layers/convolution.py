@@ -146,6 +146,7 @@ class Convolution(_Sliding):
         self.required("num_output")
         self.top_counts = (self.num_bottoms, self.num_bottoms)
         self.blob_names = ("weight", "bias") if self.options.bias_term else ("weight",)
+        self.is_ordinary = type(self) is Convolution and self.num_bottoms == self.options.axis == 1
 
     def top_shapes(self, shapes: Shapes) -> list[Shape]:
         axis, sizes = self.top_sizes(shapes)
@@ -162,6 +163,15 @@ class Convolution(_Sliding):
         weight = (*self.weight_channels(inputs), *self.geometry(len(sizes)).kernel)
         bias = Blob((self.options.num_output,), self.options.bias_filler)
         return [Blob(weight, self.options.weight_filler), bias]
+
+    def forward(self, bottoms: Tensors, blobs: Tensors, training: bool) -> Tensors:
+        x = bottoms[0]
+        if self.is_ordinary and x.dim() == 4:  # the general way costs a small net a tenth
+            _, stride, pad, dilation = self.planar
+            x = self.fitted(x, self.planar) if self.may_overhang else x
+            bias = blobs[1] if len(blobs) > 1 else None
+            return [F.conv2d(x, blobs[0], bias, stride, pad, dilation, self.options.group)]
+        return super().forward(bottoms, blobs, training)
 
     def slide(self, x: Tensor, blobs: Tensors, geometry: Geometry) -> Tensor:
         bias = blobs[1] if len(blobs) > 1 else None

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from torchops import _library
 from torchops.caffe._errors import Shape
 from torchops.caffe._fields import ENGINE, enum, flag, integer, positive, real
 from torchops.caffe._fillers import constant, filler
@@ -66,7 +67,9 @@ class BatchNorm(Layer):
         mean_sum, variance_sum, count = blobs
         options, cudnn = self.options, x.is_cuda and torch.backends.cudnn.enabled
         if not training if options.use_global_stats is None else options.use_global_stats:
-            divisor = count.masked_fill(count == 0, math.inf)
+            # A count of 0 means statistics of 0. Looking is cheaper than masking, where it is free.
+            is_nonzero = count.is_cpu and _library.is_concrete(count) and count.item()
+            divisor = count if is_nonzero else count.masked_fill(count == 0, math.inf)
             mean, variance = mean_sum / divisor, variance_sum / divisor
             return torch.batch_norm(x, weight, bias, mean, variance, False, 0.0, options.eps, cudnn)
 

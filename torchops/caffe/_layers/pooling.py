@@ -2,6 +2,8 @@
 
 # ruff: noqa: RUF012
 
+import functools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from torchops import _library
 from torchops.caffe._errors import Shape
 from torchops.caffe._fields import ENGINE, count, enum, flag, integer, positive
 from torchops.caffe._layers.base import (
@@ -24,6 +27,8 @@ from torchops.caffe._layers.base import (
 
 _METHOD = enum("MAX AVE STOCHASTIC", "MAX")
 _MAX_PYRAMID_HEIGHT = 16
+_MAX_SLICES = 4
+_MIN_SLICED_VALUES = 8192  # below this, the calls cost more than they save
 
 
 class Pool(NamedTuple):
@@ -84,6 +89,15 @@ class Pool(NamedTuple):
         share = F.avg_pool2d(F.pad(counted, beyond), kernel, stride)
         return F.avg_pool2d(covered, kernel, stride) / share.masked_fill(share == 0, 1)
 
+    def max_by_slices(self, x: Tensor) -> Tensor:
+        """Over rows, then columns. Torch's CPU kernel is scalar, and always finds indices too."""
+        (rows, columns), (down, across) = self.kernel, self.stride
+        height, width = x.shape[2:]
+        if any(self.pad) or (height - rows) % down or (width - columns) % across:
+            x = self.padded(x, -math.inf)
+        x = functools.reduce(torch.maximum, x.unfold(2, rows, down).unbind(4))
+        return functools.reduce(torch.maximum, x.unfold(3, columns, across).unbind(4))
+
     def stochastic(self, x: Tensor, training: bool) -> Tensor:
         """A value drawn in proportion to its size, or at test time the mean of such draws."""
         windows = self.padded(widened(x), 0.0).unfold(2, self.kernel[0], self.stride[0])
@@ -105,6 +119,13 @@ class Pool(NamedTuple):
         inside = (rows >= 0) & (rows < height) & (columns >= 0) & (columns < width)
         mask = torch.where(inside, rows * width + columns, -1)
         return [top, as_floats(mask, height * width, x.dtype)]
+
+
+def _suits_slices(x: Tensor) -> bool:
+    """Their gradient would be shared among ties, and torch is quick on channels_last."""
+    if not (x.is_cpu and _library.is_concrete(x)) or _library.needs_function(x):
+        return False
+    return x.numel() >= _MIN_SLICED_VALUES and x.is_contiguous()
 
 
 def _global_pool(x: Tensor, method: str, training: bool) -> Tensor:
@@ -148,6 +169,7 @@ class Pooling(Layer):
         ceil = options.round_mode != "FLOOR" and options.ceil_mode is not False
         self.pool = Pool(options.pool, kernel, stride, pad, ceil)
         self.is_native = self.pool.method == "MAX" and self.pool.torch_agrees(exporting=True)
+        self.has_few_slices = 1 < min(kernel) <= max(kernel) <= _MAX_SLICES
         self.top_counts = (1, 2 if options.pool == "MAX" else 1)
 
     def pair(self, name: str, stem: str, default: int) -> tuple[int, int]:
@@ -176,6 +198,8 @@ class Pooling(Layer):
         if self.num_tops == 2:
             return self.pool.max_with_mask(x)
         if self.is_native:
+            if self.has_few_slices and _suits_slices(x):
+                return [self.pool.max_by_slices(x)]
             return [torch.max_pool2d(x, kernel, stride, pad, 1, ceil)]
         return [self.pool.run(x, training)]
 
