@@ -306,3 +306,32 @@ def test_modules_pickled_by_the_first_release_still_run(tmp_path):
     assert_close(saved["net"](**case.named("input"))["loss"], case.tensors["output_loss"])
     assert list(saved["net"].state_dict()) == list(load(*paths).state_dict())
     assert saved["loss"](saved["unbuilt"](torch.ones(1, 2)), torch.zeros(1, 2)) == 9
+
+
+def test_repeated_calls_still_check_cast_and_see_changes():
+    net, x = (
+        CaffeNet(inputs(x=(1, 2)) + layer("Eltwise", "x x", "s") + layer("Bias", "s", "y")),
+        torch.full((1, 2), 200.0),
+    )
+    for image in (x.byte(), x):
+        assert [net(image)["y"].sum().item() for _ in range(3)] == [800] * 3
+    net.layers["y"].bias = nn.Parameter(torch.ones(2))
+    assert net(x)["y"].sum() == 802
+    nn.utils.parametrize.register_parametrization(net.layers["y"], "bias", nn.Threshold(5, -1))
+    assert net(x)["y"].sum() == 798
+    net.layers["y"] = CaffeOp('type: "Scale" scale_param { filler { value: 2 } }')
+    assert [net(x)["y"].sum().item() for _ in range(3)] == [1600] * 3
+    with pytest.raises(CaffeError, match="need blobs"):
+        net(x[:, :1])
+    with pytest.raises(TypeError, match="float64"):
+        net.double()(x)
+
+
+def test_layers_after_a_filter_are_checked_in_every_call():
+    net = CaffeNet(
+        inputs(x=(2,), keep=(2,)) + layer("Filter", "x keep", "f") + layer("Eltwise", "f x", "y")
+    )
+    for _ in range(3):
+        net(torch.ones(2), torch.ones(2))
+    with pytest.raises(CaffeError, match="one shape"):
+        net(torch.ones(2), torch.tensor([0.0, 1]))

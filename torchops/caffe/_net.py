@@ -12,14 +12,14 @@ from torchops._checks import check_choice, check_integer, check_number, check_te
 from torchops.caffe import _binary, _blobs, _registry, _saving, _text, _weights
 from torchops.caffe._assembly import assemble
 from torchops.caffe._description import describe
-from torchops.caffe._execute import execute
-from torchops.caffe._graph import Graph, Plan
+from torchops.caffe._execute import Tape, run_modules
+from torchops.caffe._graph import Graph
 from torchops.caffe._layers.sources import DummyData
 from torchops.caffe._op import CaffeOp, is_traced
 
 Path = str | os.PathLike[str]
 
-_MAX_CACHED_PLANS = 64
+_MAX_TAPES = 64
 
 
 def load(
@@ -180,11 +180,11 @@ class CaffeNet(nn.Module):
 
     def _derive(self) -> None:
         self._graph = Graph(self._inputs, self._wiring)
-        self._plans: dict[object, Plan] = {}
+        self._tapes: dict[object, Tape] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
-        return {key: value for key, value in state.items() if key not in ("_graph", "_plans")}
+        return {key: value for key, value in state.items() if key not in ("_graph", "_tapes")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
@@ -237,19 +237,31 @@ class CaffeNet(nn.Module):
         Both may name inner blobs. Where layers work in place, a name means the last of its
         values, except that a net's input is given as the first.
         """
-        names = tuple(_checked_mapping("inputs", inputs))
+        names = tuple(inputs if type(inputs) is dict else _checked_mapping("inputs", inputs))
         wanted = None if outputs is None else _as_names(outputs)
-        plan = None if is_traced() else self._plans.get((names, wanted))
-        if plan is None:
-            plan = self._graph.plan(names, wanted)
-            if not is_traced() and len(self._plans) < _MAX_CACHED_PLANS:
-                self._plans[names, wanted] = plan
-        values: list[Tensor | None] = [None] * self._graph.num_slots
+        layers = self.layers
+        tape = None if is_traced() else self._tape(names, wanted, layers)
+        plan = self._graph.plan(names, wanted) if tape is None else tape.plan
+        values: list[Any] = [None] * self._graph.num_slots
         for name, slot in zip(names, plan.given, strict=True):
             values[slot] = inputs[name]
             if not isinstance(values[slot], Tensor):
                 check_tensor(f"the input {name!r}", values[slot])
-        return execute(plan, self.layers, values)
+        if tape is None:
+            run_modules(plan, layers, values)
+        else:
+            tape.run(layers, values)
+        return {name: values[slot] for name, slot in plan.wanted.items()}
+
+    def _tape(
+        self, names: Sequence[str], wanted: Sequence[str] | None, layers: nn.ModuleDict
+    ) -> Tape:
+        tape = self._tapes.get((names, wanted))
+        if tape is None or not tape.serves(layers):
+            if len(self._tapes) >= _MAX_TAPES:
+                self._tapes.clear()
+            tape = self._tapes[names, wanted] = Tape(self._graph.plan(names, wanted), layers)
+        return tape
 
     def total_loss(self, outputs: Mapping[str, Tensor]) -> Tensor:
         """Caffe's objective: a call's ``outputs``, summed with :attr:`loss_weights`."""
@@ -296,6 +308,7 @@ class CaffeNet(nn.Module):
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         for owner, place in tied:
             setattr(*place, getattr(*owner))
+        self._tapes.clear()
         return self
 
     def extra_repr(self) -> str:

@@ -38,10 +38,10 @@ class ReLU(Activation):
         slope = self.options.negative_slope
         return F.leaky_relu(x, slope) if slope else torch.relu(x)
 
-    def overwrite(self, x: Tensor) -> Tensor:
-        slope = self.options.negative_slope
+    def overwrite(self, bottoms: Tensors) -> Tensors:
+        x, slope = bottoms[0], self.options.negative_slope
         # Backward tells the two sides apart by the result's sign, which a negative slope hides.
-        return F.leaky_relu(x, slope, inplace=slope > 0) if slope else x.relu_()
+        return [F.leaky_relu(x, slope, inplace=slope > 0) if slope else x.relu_()]
 
 
 @built_in("PReLU")

@@ -63,6 +63,8 @@ class Layer:
     keeps_grid = False
     # Whether its top is new memory that its backward does not read, so a ReLU may overwrite it.
     top_is_scratch = False
+    # Whether `top_shapes` is only a stand-in, so that later layers must check every call.
+    shapes_follow_values = False
     is_loss = False
 
     def __init__(self, spec: LayerSpec, num_bottoms: int, num_tops: int) -> None:

@@ -117,6 +117,7 @@ class DetectionOutput(Layer):
         }
     }
     bottom_counts = (3, 4)  # a fourth is the image to draw on
+    shapes_follow_values = True
 
     def setup(self) -> None:
         self.required("num_classes")

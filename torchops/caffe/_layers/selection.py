@@ -79,6 +79,7 @@ class Filter(Layer):
     """Keeps the items whose value in the last bottom is not 0. Its stated shapes keep them all."""
 
     bottom_counts = (2, MANY)
+    shapes_follow_values = True
     integer_bottoms = ALL
 
     def setup(self) -> None:
