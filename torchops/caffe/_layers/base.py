@@ -16,6 +16,7 @@ from torchops.caffe._errors import Shape
 from torchops.caffe._fields import Options, Table, block, ignored, read
 from torchops.caffe._fillers import Filler
 from torchops.caffe._spec import COMMON, LayerSpec
+from torchops.logits import _operators
 from torchops.logits._softmax import softmax
 
 Shapes = Sequence[Shape]
@@ -155,7 +156,13 @@ def is_exporting() -> bool:
 
 
 def portable_softmax(input: Tensor, axis: int) -> Tensor:
-    return torch.softmax(input, axis) if is_exporting() else softmax(input, axis)
+    if is_exporting():
+        return torch.softmax(input, axis)
+    if input.is_cpu and not _library.needs_function(input):  # its arguments are already checked
+        inputs = input, axis % input.dim(), False, False
+        top: Tensor = _library.run_below_autograd(_operators.softmax, *inputs)
+        return top
+    return softmax(input, axis)
 
 
 def wide(dtype: torch.dtype) -> torch.dtype:
