@@ -6,7 +6,7 @@ from torch.export import Dim
 
 from tests.caffe.cases import assert_close, conv, dense, inputs, layer, layer_case
 from tests.caffe.test_detection import SSD
-from torchops.caffe import CaffeNet, CaffeOp
+from torchops.caffe import CaffeLoss, CaffeNet, CaffeOp
 
 pytestmark = [pytest.mark.compiles, pytest.mark.slow]
 
@@ -150,3 +150,12 @@ def test_a_detector_compiles_and_exports():
     for traced in (compiled, torch.export.export(net, (x,)).module()):
         for image in (x, x / 2):
             assert_close(traced(image)["detections"], net(image)["detections"])
+
+
+def test_a_loss_compiles_with_its_scale():
+    torch.compiler.reset()
+    criterion = CaffeLoss('type: "EuclideanLoss"', grad_scale=3)
+    x = torch.ones(1, 2, requires_grad=True)
+    loss = torch.compile(criterion, fullgraph=True, backend="aot_eager")(x, torch.zeros(1, 2))
+    loss.backward()
+    assert (loss.item(), x.grad.tolist()) == (1, [[3, 3]])

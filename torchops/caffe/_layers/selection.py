@@ -42,7 +42,8 @@ class ArgMax(Layer):
         flipped, top_k = x.flip(axis), self.options.top_k
         if top_k == 1:
             values, places = flipped.max(axis, keepdim=True)
-        elif is_exporting():  # ONNX has no stable sort, but its TopK is stable
+        elif is_exporting() and torch.onnx.is_in_onnx_export():
+            # ONNX has no stable sort, but its TopK, unlike torch's, is stable.
             values, places = flipped.topk(top_k, axis)
         else:
             values, places = flipped.sort(dim=axis, descending=True, stable=True)
