@@ -1,1 +1,1 @@
-"""Development scripts. docs/cuda-checks.md describes them."""
+"""Development scripts. docs/code.md lists them."""

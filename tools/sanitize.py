@@ -19,6 +19,7 @@ from tools.native_build import (
     SOURCES,
     BuildError,
     Ninja,
+    library_sources,
     torch_folder,
 )
 
@@ -59,7 +60,7 @@ def compile_source(ninja: Ninja, source_root: Path, name: str, prefix: str = "")
 def compile_sources(instruction_set: str) -> tuple[Ninja, dict[str, Path]]:
     """The build, and the object of each source by its path in csrc."""
     ninja = Ninja(BUILD / "sanitize" / instruction_set)
-    sources = sorted([*SOURCES.glob("*/*.cpp"), *SOURCES.glob("*/cpu/*.cpp")])
+    sources = library_sources(SOURCES, "cpu")
     names = [str(source.relative_to(SOURCES)) for source in sources]
     return ninja, {name: compile_source(ninja, SOURCES, name) for name in names}
 

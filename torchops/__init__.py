@@ -2,7 +2,7 @@
 
 from torchops._info import __version__, info
 from torchops.crf._dense_crf import DenseCRF, dense_crf
-from torchops.crf._logits import logits_from_labels
+from torchops.crf._labels import logits_from_labels
 from torchops.crf._loss import DenseCRFLoss, dense_crf_loss
 from torchops.crf._mean_field import mean_field
 from torchops.criterion._scale_grad import ScaleGradFunction, scale_grad

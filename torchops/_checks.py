@@ -46,6 +46,12 @@ def check_integer(name: str, value: object) -> int:
     return int(value)
 
 
+def check_count(name: str, value: int, least: int) -> int:
+    if check_integer(name, value) < least:
+        raise ValueError(f"{name} must be at least {least}, got {value}")
+    return int(value)
+
+
 def check_number(name: str, value: object) -> float:
     # A tensor would lose its gradient here.
     if not isinstance(value, (float, int, numbers.Real)):

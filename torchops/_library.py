@@ -1,4 +1,4 @@
-"""Operator wiring. Every private torch name that torchops uses lives here."""
+"""Operator wiring. Every private torch name that torchops calls lives here."""
 
 import importlib.util
 import sys

@@ -266,7 +266,7 @@ def test_the_module_ties_its_weight_and_keeps_its_options(device):
         ({"target": torch.zeros(3)}, ValueError, r"indices of shape \(3,\) or .* \(3, 9\)"),
         ({"target": torch.zeros(3, 9), "ignore_index": 0}, ValueError, "needs class indices"),
         ({"weight": torch.ones(4)}, ValueError, r"weight must have shape \(9,\)"),
-        ({"chunk_size": 0}, ValueError, "chunk_size must be positive"),
+        ({"chunk_size": 0}, ValueError, "chunk_size must be at least 1"),
         ({"chunk_size": 2.0}, TypeError, "chunk_size must be an integer"),
         ({"reduction": "max"}, ValueError, "reduction must be"),
         pytest.param(

@@ -5,8 +5,8 @@ from typing import Literal, overload
 from torch import Tensor
 
 from torchops._checks import check_flag, check_tensor
+from torchops._dtypes import compute_dtype
 from torchops.lattice._lattice import TransientLattice
-from torchops.lattice._route import compute_dtype
 
 
 @overload

@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torchops._checks import check_number, check_tensor
+from torchops._checks import check_count, check_number, check_tensor
+from torchops._dtypes import compute_dtype
 from torchops.compat._densecrf_lattice import (
     as_tensor,
     build,
@@ -16,9 +17,7 @@ from torchops.compat._densecrf_lattice import (
     checked_sigmas,
     pixel_features,
 )
-from torchops.crf._logits import check_count
 from torchops.lattice._guided import IMAGE_DTYPES
-from torchops.lattice._route import compute_dtype
 
 __all__ = ["DenseCRFLoss", "bilateralfilter", "bilateralfilter_batch"]
 

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchops._checks import check_flag
+from torchops._checks import check_count, check_flag
 from torchops.crf._image import checked_image, color_sigma
-from torchops.crf._logits import check_count, check_logits
+from torchops.crf._logits import check_logits
 from torchops.crf._mean_field import Compatibility, checked_compatibility, refine
 from torchops.lattice._guided import check_guide, guided_lattice
 from torchops.lattice._sigmas import Scales, Sigma, describe, keep_as_given, register_sigma

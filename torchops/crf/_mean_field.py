@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchops._checks import check_number
+from torchops._checks import check_count, check_number
+from torchops._dtypes import compute_dtype
 from torchops.crf._inference import Term, infer
-from torchops.crf._logits import check_count, check_logits, class_logits
+from torchops.crf._logits import check_logits, class_logits
 from torchops.lattice._arguments import check_channel_first, check_positions, check_same_points
 from torchops.lattice._geometry import presence
 from torchops.lattice._lattice import Lattice, TransientLattice
-from torchops.lattice._route import compute_dtype
 from torchops.logits._softmax import log_softmax
 
 # A number (Potts), (C,) or (C, C).

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from torchops import _library, _native
+from torchops._dtypes import compute_dtype
 from torchops.lattice import _geometry, _operators
 from torchops.lattice._multilinear import apply_kernel
 from torchops.lattice._position_rules import ExactRule, FirstOrderOnly, Side, SmoothRule
-from torchops.lattice._route import FilterCall, compute_dtype
+from torchops.lattice._route import FOR_BACKWARD, FilterCall
 
 _TENSOR_ARGUMENTS = 10
 
@@ -115,7 +116,7 @@ def _gradients(ctx: Any, cotangent: Tensor) -> tuple[Any, ...]:
         and (call.keep_tables or not moves_points)
     ):
         gradients = _operators.filter_backward(
-            cotangent, call.data, gain, tables, *call[3:15], *wanted
+            cotangent, call.data, gain, tables, *call[FOR_BACKWARD], *wanted
         )
         return tuple(g if want else None for g, want in zip(gradients, wanted, strict=True))
     composed = _Composed(call)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchops.lattice._route import FilterCall, Route
+from torchops.lattice._route import FLAGS, POSITIONS, ROUTE, FilterCall, Route
 
 Dims = Sequence[int | None]
 
@@ -61,16 +61,16 @@ def filter(operator: Any, info: Any, dims: Dims, *arguments: Any) -> tuple[Any, 
     call, mapped = FilterCall(*arguments), FilterCall(*dims)  # type: ignore[arg-type]
     data = _leading(call.data, dims[0], size)
     _, batch, channels = data.shape[:3]
-    positions = call[1:5]
+    positions = call[POSITIONS]
 
     if mapped.corners is not None:
-        route = _folded_route(call.route(), dims[5:], size)
+        route = _folded_route(call.route(), dims[ROUTE], size)
         folded = [
             None if tensor is None else _into_batch(tensor, dim, size)
-            for tensor, dim in zip(positions, dims[1:5], strict=True)
+            for tensor, dim in zip(positions, dims[POSITIONS], strict=True)
         ]
         data = _onto_items(data, len(route.source_weights))
-        output = operator(data, *folded, *route, *call[13:])[0]
+        output = operator(data, *folded, *route, *call[FLAGS])[0]
         output = output.reshape(size, batch, channels, *output.shape[2:])
     elif all(dim is None for dim in dims[1:]):
         output = operator(data.movedim(0, 1).flatten(1, 2), *call[1:])[0]

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from torchops import _library
 from torchops._checks import FLOAT_DTYPES, INTEGER_DTYPES, check_choice
+from torchops._dtypes import compute_dtype
 from torchops.lattice import _arguments
 from torchops.lattice._geometry import MAX_DIMS
 from torchops.lattice._lattice import POS_GRAD_CHOICES, Lattice, TransientLattice
-from torchops.lattice._route import compute_dtype
 from torchops.lattice._sigmas import Scales, checked_scales, per_axis
 
 IMAGE_DTYPES = (*FLOAT_DTYPES, *INTEGER_DTYPES)

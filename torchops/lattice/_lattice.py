@@ -7,8 +7,9 @@ from torch import Tensor
 
 from torchops import _library
 from torchops._checks import check_choice, check_flag
+from torchops._dtypes import compute_dtype
 from torchops.lattice import _arguments, _autograd, _geometry, _operators
-from torchops.lattice._route import FilterCall, Structure, compute_dtype
+from torchops.lattice._route import FilterCall, Structure
 
 POS_GRAD_CHOICES = ("exact", "smooth")
 
@@ -161,6 +162,7 @@ class Lattice:
 
         With ``transpose`` it is the adjoint of the same call without it, normalised or not. If the
         lattice has queries, ``data`` then lies on them, ``(B, C, *Q)``, and the result on ``pos``.
+        It raises ``TypeError`` or ``ValueError`` if ``data`` does not fit the lattice.
         """
         check_flag("normalize", normalize)
         check_flag("transpose", transpose)

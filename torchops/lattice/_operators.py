@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from torchops import _library
+from torchops._dtypes import compute_dtype
 from torchops.lattice import _batching, _reference
-from torchops.lattice._route import FilterCall, Route, compute_dtype, empty_channels
+from torchops.lattice._route import FilterCall, Route, empty_channels
 
 _ROUTE = (
     "Tensor source_weights, Tensor target_weights, Tensor corners, Tensor neighbors, "

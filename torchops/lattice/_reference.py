@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchops._dtypes import compute_dtype
 from torchops.lattice import _geometry
-from torchops.lattice._route import FilterCall, Route, Structure, compute_dtype, empty_channels
+from torchops.lattice._route import FilterCall, Route, Structure, empty_channels
 
 
 def _locate(name: str, pos: Tensor, mask: Tensor | None, offset: bool) -> tuple[Tensor, ...]:

@@ -59,12 +59,17 @@ class FilterCall(NamedTuple):
     keep_tables: bool = False  # for the fused backward's position gradients
 
     def route(self) -> Route:
-        return Route(*self[5:13])
+        return Route(*self[ROUTE])
 
 
-def compute_dtype(*tensors: Tensor | None) -> torch.dtype:
-    is_double = any(tensor is not None and tensor.dtype == torch.float64 for tensor in tensors)
-    return torch.float64 if is_double else torch.float32
+def _fields(first: str, last: str) -> slice:
+    return slice(FilterCall._fields.index(first), FilterCall._fields.index(last) + 1)
+
+
+POSITIONS = _fields("source_pos", "target_ranks")
+ROUTE = _fields("source_weights", "scale")
+FLAGS = _fields("normalize", "keep_tables")
+FOR_BACKWARD = _fields("source_ranks", "channels_last")
 
 
 def empty_channels(like: Tensor, shape: tuple[int, ...], channels_last: bool) -> Tensor:

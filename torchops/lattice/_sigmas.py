@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchops.lattice._route import compute_dtype
+from torchops._dtypes import compute_dtype
 
 # One number, or one per axis or channel.
 Scales = float | Sequence[float] | Sequence[Tensor] | Tensor

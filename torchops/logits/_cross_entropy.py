@@ -7,7 +7,9 @@ from torch import Tensor
 
 from torchops import _library
 from torchops._checks import check_flag
+from torchops._dtypes import compute_dtype
 from torchops.logits import _functions, _operators
+from torchops.logits._conventions import LossOptions, class_axis
 from torchops.logits._loss_checks import (
     check_ignore_index,
     check_input_and_target,
@@ -15,7 +17,6 @@ from torchops.logits._loss_checks import (
     checked_options,
 )
 from torchops.logits._loss_module import LossModule
-from torchops.logits._reference import LossOptions, class_axis, compute_dtype
 
 
 def cross_entropy(

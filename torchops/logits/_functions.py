@@ -12,7 +12,8 @@ from torch import Tensor
 
 from torchops import _library
 from torchops.logits import _operators, _reference
-from torchops.logits._reference import CrossEntropyTerms, LossOptions
+from torchops.logits._conventions import LossOptions
+from torchops.logits._reference import CrossEntropyTerms
 
 
 @_library.traceable

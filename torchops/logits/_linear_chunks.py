@@ -10,8 +10,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torchops._dtypes import compute_dtype
 from torchops.logits import _operators
-from torchops.logits._reference import NONE, CrossEntropyTerms, LossOptions, compute_dtype
+from torchops.logits._conventions import NONE, LossOptions
+from torchops.logits._reference import CrossEntropyTerms
 
 # Below these, reading the weight again for each chunk and the calls themselves begin to cost.
 _LEAST_CHUNK_ROWS = 128

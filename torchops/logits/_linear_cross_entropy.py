@@ -1,12 +1,15 @@
 """linear_cross_entropy and its Module."""
 
+import sys
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from torchops import _library
-from torchops._checks import check_device, check_flag, check_integer, check_tensor
+from torchops._checks import check_count, check_device, check_flag, check_tensor
+from torchops._dtypes import compute_dtype
+from torchops.logits._conventions import MEAN, NONE, SUM, LossOptions, divide_or_zero, label_weights
 from torchops.logits._linear_chunks import Operands
 from torchops.logits._linear_functions import LinearCrossEntropy, linear_loss, unchunked_loss
 from torchops.logits._loss_checks import (
@@ -16,7 +19,6 @@ from torchops.logits._loss_checks import (
     checked_options,
 )
 from torchops.logits._loss_module import LossModule
-from torchops.logits._reference import MEAN, NONE, SUM, LossOptions, compute_dtype, divide_or_zero
 
 
 def linear_cross_entropy(
@@ -67,7 +69,7 @@ def linear_cross_entropy(
     options = checked_options(
         ignore_index, reduction, label_smoothing, z_loss, softcap, logit_scale
     )
-    chunk_size = None if chunk_size is None else _checked_count("chunk_size", chunk_size)
+    chunk_size = _checked_chunk_size(chunk_size)
     dtype = _check_layer(input, linear_weight, linear_bias)
     row_shape, (classes, features) = input.shape[:-1], linear_weight.shape
     check_target(target, input, row_shape, (*row_shape, classes))
@@ -107,16 +109,14 @@ def _rows_or_sum(
 def _mean(total: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int) -> Tensor:
     if target.is_floating_point():
         return divide_or_zero(total, total.new_full((), target.shape[0]))
-    counted = target.long() != ignore_index
-    shares = counted if weight is None else weight[target.long() * counted].where(counted, 0)
-    return divide_or_zero(total, shares.sum().to(total.dtype))
+    divisor = label_weights(target, weight, ignore_index).sum()
+    return divide_or_zero(total, divisor.to(total.dtype))
 
 
-def _checked_count(name: str, value: object) -> int:
-    count = check_integer(name, value)
-    if not 0 < count < 2**63:
-        raise ValueError(f"{name} must be positive and fit in int64, got {count}")
-    return count
+def _checked_chunk_size(chunk_size: int | None) -> int | None:
+    return (
+        None if chunk_size is None else min(check_count("chunk_size", chunk_size, 1), sys.maxsize)
+    )
 
 
 def _product_dtype(tensor: Tensor) -> torch.dtype:
@@ -186,10 +186,10 @@ class LinearCrossEntropyLoss(LossModule):
         super().__init__(
             weight, ignore_index, reduction, label_smoothing, z_loss, softcap, logit_scale
         )
-        in_features = _checked_count("in_features", in_features)
-        num_classes = _checked_count("num_classes", num_classes)
+        in_features = check_count("in_features", in_features, 1)
+        num_classes = check_count("num_classes", num_classes, 1)
         check_flag("bias", bias)
-        self.chunk_size = None if chunk_size is None else _checked_count("chunk_size", chunk_size)
+        self.chunk_size = _checked_chunk_size(chunk_size)
         if weight is not None:
             check_weight(weight, weight, num_classes)
             self.weight = weight.to(device)

@@ -13,9 +13,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchops import _library
+from torchops._dtypes import compute_dtype
 from torchops.logits import _functions, _operators
+from torchops.logits._conventions import NONE, LossOptions
 from torchops.logits._linear_chunks import Operands, allocate_gradients, losses_and_gradients
-from torchops.logits._reference import NONE, LossOptions, compute_dtype
 
 _OPERANDS = len(Operands._fields)
 

@@ -14,7 +14,7 @@ from torchops._checks import (
     check_number,
     check_tensor,
 )
-from torchops.logits._reference import REDUCTIONS, LossOptions, class_axis
+from torchops.logits._conventions import REDUCTIONS, LossOptions, class_axis
 
 _TARGET_DTYPES = (torch.int64, torch.int32, torch.int16, torch.uint8, *FLOAT_DTYPES)
 

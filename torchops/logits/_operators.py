@@ -7,16 +7,19 @@ import torch
 from torch import Tensor
 
 from torchops import _library
+from torchops._dtypes import compute_dtype
 from torchops.logits import _reference
-from torchops.logits._reference import (
+from torchops.logits._conventions import (
     MEAN,
     NONE,
-    CrossEntropyTerms,
     LossOptions,
+    bad_label,
     class_axis,
-    compute_dtype,
+    divide_or_zero,
+    label_weights,
     result_dtype,
 )
+from torchops.logits._reference import CrossEntropyTerms
 
 
 def _softmax_fake(input: Tensor, dim: int, log: bool, widen: bool) -> Tensor:
@@ -68,7 +71,7 @@ def _loss_reference(
         labels, classes = target.long(), input.shape[class_axis(input)]
         bad = labels[(labels != options.ignore_index) & ((labels < 0) | (labels >= classes))]
         if bad.numel():
-            raise _reference.bad_label(int(bad[0]), classes, options.ignore_index)
+            raise bad_label(int(bad[0]), classes, options.ignore_index)
     loss, statistics, divisor = _loss_fake(input, target, weight, *arguments)
     terms = CrossEntropyTerms(input, target, weight, options)
     statistics.copy_(terms.statistics()[: len(statistics)])
@@ -100,7 +103,7 @@ def _loss_vmap(
     divisor = divisor.expand(batch)
     if options.reduction == MEAN:
         divisor = _divisors(target, weight, options.ignore_index, per_item).to(loss)
-        loss = _reference.divide_or_zero(loss, divisor)
+        loss = divide_or_zero(loss, divisor)
     return (loss.to(result_dtype(input, widen)), statistics.unflatten(1, per_item), divisor), (
         0,
         1,
@@ -113,9 +116,7 @@ def _divisors(
 ) -> Tensor:
     if target.is_floating_point():
         return torch.full(per_item[:1], per_item[1], device=target.device)
-    labels = target.long().reshape(per_item)
-    counted = labels != ignore_index
-    return (counted if weight is None else torch.where(counted, weight[labels * counted], 0)).sum(1)
+    return label_weights(target, weight, ignore_index).reshape(per_item).sum(1)
 
 
 def _gradients_fake(

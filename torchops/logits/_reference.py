@@ -5,41 +5,20 @@ wherever that is itself differentiated.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-REDUCTIONS = ("none", "mean", "sum")
-NONE, MEAN, SUM = range(3)
-
-
-class LossOptions(NamedTuple):
-    ignore_index: int = -100
-    reduction: int = NONE
-    label_smoothing: float = 0.0
-    z_loss: float = 0.0
-    softcap: float = 0.0  # none
-    logit_scale: float = 1.0
-
-
-def compute_dtype(input: Tensor) -> torch.dtype:
-    return torch.float64 if input.dtype == torch.float64 else torch.float32
-
-
-def result_dtype(input: Tensor, widen: bool) -> torch.dtype:
-    return compute_dtype(input) if widen else input.dtype
-
-
-def class_axis(input: Tensor) -> int:
-    return min(1, input.dim() - 1)
-
-
-def bad_label(label: int, classes: int, ignore_index: int) -> IndexError:
-    return IndexError(
-        f"target {label} is out of range: expected 0 to {classes - 1}, "
-        f"or ignore_index ({ignore_index})"
-    )
+from torchops._dtypes import compute_dtype
+from torchops.logits._conventions import (
+    MEAN,
+    NONE,
+    SUM,
+    LossOptions,
+    class_axis,
+    divide_or_zero,
+    result_dtype,
+)
 
 
 def softmax(input: Tensor, dim: int, log: bool, widen: bool) -> Tensor:
@@ -60,11 +39,6 @@ def softmax_tangent(output: Tensor, tangent: Tensor, dim: int, log: bool) -> Ten
         return softmax_gradient(output, tangent, dim, log)
     y, t = output.to(compute_dtype(output)), tangent.to(compute_dtype(output))
     return (t - (y.exp() * t).sum(dim, keepdim=True)).to(output.dtype)
-
-
-def divide_or_zero(value: Tensor, divisor: Tensor) -> Tensor:
-    is_zero = divisor == 0
-    return torch.where(is_zero, 0, value / torch.where(is_zero, 1, divisor))
 
 
 def weigh(factor: Tensor, value: Tensor) -> Tensor:

@@ -13,8 +13,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from torchops import _library
+from torchops._dtypes import compute_dtype
 from torchops.logits import _operators
-from torchops.logits._reference import NONE, LossOptions, compute_dtype, weigh
+from torchops.logits._conventions import NONE, LossOptions
+from torchops.logits._reference import weigh
 
 _IGNORED = -1
 

@@ -8,17 +8,17 @@ from torch import Tensor
 
 from torchops import _library
 from torchops._checks import check_device, check_flag, check_tensor
-from torchops.logits._loss_checks import check_ignore_index, check_target, checked_options
-from torchops.logits._ranks import Ranks
-from torchops.logits._reference import (
+from torchops._dtypes import compute_dtype
+from torchops.logits._conventions import (
     MEAN,
     NONE,
     LossOptions,
     bad_label,
-    compute_dtype,
     divide_or_zero,
     result_dtype,
 )
+from torchops.logits._loss_checks import check_ignore_index, check_target, checked_options
+from torchops.logits._ranks import Ranks
 from torchops.logits._sharded import Shard, ShardedCrossEntropy
 
 _NO_WEIGHT = -1

@@ -22,7 +22,6 @@ constexpr int kBytesOf = kIsPresent<Stored> ? sizeof(Stored) : 0;
 
 template <class T, int N>
 struct Values {
-  static constexpr int kCount = N;
   T at[N];
 };
 

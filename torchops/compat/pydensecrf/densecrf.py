@@ -18,6 +18,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from torchops._checks import check_count
 from torchops.compat._densecrf_lattice import (
     as_tensor,
     build,
@@ -26,7 +27,6 @@ from torchops.compat._densecrf_lattice import (
     pixel_features,
 )
 from torchops.crf._inference import Term, infer
-from torchops.crf._logits import check_count
 
 __all__ = [
     "CONST_KERNEL",

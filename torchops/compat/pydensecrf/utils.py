@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from torchops._checks import check_count
 from torchops.compat._densecrf_lattice import as_tensor, checked_sigmas
-from torchops.crf._logits import check_count, logits_from_labels
+from torchops.crf._labels import logits_from_labels
 
 __all__ = [
     "compute_unary",
