@@ -153,6 +153,52 @@ def test_float16_autocast_neither_overflows_nor_underflows(device, reduction, sc
     assert max(relative_errors(actual, exact(tensors, **options)).values()) < 2e-3
 
 
+def test_float16_keeps_the_gradients_of_rare_classes(device):
+    tensors = problem(device, (64,), 8, 200, torch.float32)
+    tensors["linear_bias"][100:] = -15  # probabilities of about 1e-9
+    tensors["target"] %= 100
+    with torch.autocast(device, dtype=torch.float16):
+        actual = value_and_gradients(torchops.linear_cross_entropy, tensors)["linear_bias"]
+    assert_close(actual[100:].double(), exact(tensors)["linear_bias"][100:], rtol=0.1, atol=0)
+
+
+@pytest.mark.parametrize("extreme", ["ignored upstream", "counts", "weight"])
+def test_float16_scaling_allows_for_extremes(device, ignoring, extreme):
+    tensors = problem(device, dtype=torch.float32)
+    upstream = torch.ones(3, 7, device=device)
+    if extreme == "ignored upstream":
+        upstream[tensors["target"] == -100] = 1e12
+    elif extreme == "counts":
+        tensors["target"] = torch.rand(3, 7, 19, device=device) * 1e4
+    else:
+        tensors["input"] /= 1024
+        tensors["linear_weight"] *= 1024
+
+    def weighed(loss):
+        return lambda **given: loss(**given, reduction="none") * upstream
+
+    with torch.autocast(device, dtype=torch.float16):
+        actual = value_and_gradients(weighed(torchops.linear_cross_entropy), tensors)
+    assert (
+        max(relative_errors(actual, value_and_gradients(weighed(unfused), tensors)).values()) < 5e-3
+    )
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize("reduction", ["none", "mean"])
+def test_an_exported_head_takes_any_length(reduction):
+    head = torchops.LinearCrossEntropyLoss(6, 19, reduction=reduction, dtype=torch.float64)
+    first, other = problem("cpu"), problem("cpu", (3, 11))
+    lengths = [{1: torch.export.Dim("length")}] * 2
+    program = torch.export.export(head, (first["input"], first["target"]), dynamic_shapes=lengths)
+    expected = unfused(other["input"], head.linear.weight, other["target"], reduction=reduction)
+    assert_close(program.module()(other["input"], other["target"]), expected)
+
+
+def test_the_losses_of_rows_are_no_view():
+    assert not torchops.linear_cross_entropy(**problem("cpu"), reduction="none")._is_view()
+
+
 def test_autocast_takes_mixed_dtypes_and_leaves_float64(device):
     tensors = problem(device, dtype=torch.float32)
     tensors["input"] = tensors["input"].bfloat16()

@@ -20,6 +20,9 @@ _LEAST_CHUNK_ROWS = 128
 _LEAST_CHUNK_BYTES = 4 << 20
 # Of the weight's gradient at once, where a product cannot add into float32 by itself.
 _TILE_ELEMENTS = 1 << 20
+# For the logits' largest gradient in float16: high enough for probabilities down to 1e-10 to count,
+# with room left for a z-loss.
+_FLOAT16_PEAK = 256
 
 Rows = slice | Tensor
 
@@ -63,7 +66,7 @@ def losses_and_gradients(
     losses = input.new_zeros(len(input), dtype=compute_dtype(input))
     gradients = [gradient.zero_() for gradient in allocate_gradients(operands, wanted)]
     grad_input, grad_linear_weight, grad_bias, grad_target, grad_weight = gradients
-    unit = _float16_unit(upstream, weight, options) if dtype == torch.float16 else None
+    unit = _float16_unit(operands, options, upstream) if dtype == torch.float16 else None
     upstream = upstream if unit is None else upstream / unit
 
     for rows, features in _chunks(input, target, options.ignore_index, chunk_size):
@@ -102,13 +105,26 @@ def _default_chunk_size(linear_weight: Tensor) -> int:
     return max(2 * features // item, _LEAST_CHUNK_ROWS, _LEAST_CHUNK_BYTES // (classes * item))
 
 
-def _float16_unit(upstream: Tensor, weight: Tensor | None, options: LossOptions) -> Tensor:
-    """About the largest of the logits' gradients. Divided by it, they suit float16's range."""
-    unit = upstream.new_full((), abs(options.logit_scale))
-    for factor in (upstream, weight):
-        if factor is not None and factor.numel():
-            unit = unit * factor.nan_to_num(0, 0, 0).abs().max()
-    return torch.where(unit > 0, unit, 1)
+def _float16_unit(operands: Operands, options: LossOptions, upstream: Tensor) -> Tensor:
+    """What to divide `upstream` by, so that the logits' gradient suits float16's range."""
+    _, linear_weight, _, target, weight = operands
+    if target.is_floating_point():
+        upstream = upstream * target.sum(1, dtype=upstream.dtype)
+    else:
+        upstream = upstream.where(target.long() != options.ignore_index, 0)
+    unit = _largest(upstream) * abs(options.logit_scale) / _FLOAT16_PEAK
+    unit = unit if weight is None else unit * _largest(weight)
+    # The product with the weight is in float16 too.
+    unit = unit * _largest(linear_weight).clamp(min=1)
+    return unit.where(unit > 0, 1)
+
+
+def _largest(values: Tensor) -> Tensor:
+    """The largest magnitude; 1 if there is none, or it is not finite."""
+    if values.numel() == 0:
+        return values.new_ones(())
+    lowest, highest = values.aminmax()
+    return torch.maximum(-lowest, highest).nan_to_num(1, 1)
 
 
 def _can_count_without_waiting(target: Tensor) -> bool:

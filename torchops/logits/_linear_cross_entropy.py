@@ -1,5 +1,6 @@
 """linear_cross_entropy and its Module."""
 
+import math
 import sys
 from typing import Any
 
@@ -78,11 +79,12 @@ def linear_cross_entropy(
         check_weight(weight, input, classes)
         weight = weight.to(compute_dtype(input))
 
-    rows = row_shape.numel()
+    rows = math.prod(row_shape)
     target = target.reshape(rows, *target.shape[len(row_shape) :])
     operands = Operands(input.reshape(rows, features), linear_weight, linear_bias, target, weight)
     if options.reduction == NONE:
-        loss = _rows_or_sum(operands, options, dtype, chunk_size).view(row_shape)
+        # FSDP loses its hook on a view that is changed in place.
+        loss = _rows_or_sum(operands, options, dtype, chunk_size).view(row_shape).clone()
     else:
         loss = _rows_or_sum(operands, options._replace(reduction=SUM), dtype, chunk_size)
     if options.reduction == MEAN:
