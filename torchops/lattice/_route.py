@@ -1,6 +1,6 @@
 """The operators' arguments, by name. Operators and Functions take them spread out."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -62,7 +62,8 @@ class FilterCall(NamedTuple):
         return Route(*self[ROUTE])
 
 
-def _fields(first: str, last: str) -> slice:
+def _fields(first: str, last: str) -> Any:
+    """A slice of a `FilterCall`."""
     return slice(FilterCall._fields.index(first), FilterCall._fields.index(last) + 1)
 
 
