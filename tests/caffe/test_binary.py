@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.caffe import wire
-from tests.caffe.cases import dense, inputs, layer, net_files
+from tests.caffe.golden import dense, inputs, layer, net_files
 from torchops.caffe import CaffeError, CaffeNet, _binary, load, load_blob
 
 TEXT = inputs(data=(1, 3)) + layer("InnerProduct", "data", "fc", dense(2))

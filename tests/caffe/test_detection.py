@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 
-from tests.caffe.cases import assert_close, conv, inputs, layer
+from tests.caffe.golden import assert_close, conv, inputs, layer
 from torchops.caffe import CaffeNet, CaffeOp
 
 PRIORS = "min_size: 8 max_size: 14 aspect_ratio: 2 " + "variance: 0.1 variance: 0.2 " * 2

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.export import Dim
 
-from tests.caffe.cases import assert_close, conv, dense, inputs, layer, layer_case
+from tests.caffe.golden import assert_close, conv, dense, inputs, layer, layer_case
 from tests.caffe.test_detection import SSD
 from torchops.caffe import CaffeLoss, CaffeNet, CaffeOp
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.caffe.cases import (
+from tests.caffe.golden import (
     FIXTURES,
     LAYER_NAMES,
     NET_NAMES,

@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch.func import functional_call
 
-from tests.caffe.cases import LAYER_NAMES, as_tuple, assert_close, layer_case
+from tests.caffe.golden import LAYER_NAMES, as_tuple, assert_close, layer_case
 from torchops.caffe import CaffeOp
 
 # They sit on a kink, or have Caffe's floor under their value.

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.caffe.cases import FIXTURES, assert_close, conv, dense, inputs, layer, net_files
+from tests.caffe.golden import FIXTURES, assert_close, conv, dense, inputs, layer, net_files
 from torchops.caffe import CaffeError, CaffeLoss, CaffeNet, CaffeOp, load
 
 TRAINER = (

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 import torchops
 from tests.caffe import wire
-from tests.caffe.cases import assert_close, conv, dense, inputs, layer
+from tests.caffe.golden import assert_close, conv, dense, inputs, layer
 from torchops.caffe import CaffeError, CaffeLoss, CaffeOp, load
 
 DENSE = f'type: "InnerProduct" {dense(2)}'

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from tests.caffe import wire
-from tests.caffe.cases import inputs, layer
+from tests.caffe.golden import inputs, layer
 from torchops.caffe import CaffeError, CaffeNet, CaffeOp, _registry, register_layer
 
 

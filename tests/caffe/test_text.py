@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.caffe.cases import conv, dense, inputs, layer
+from tests.caffe.golden import conv, dense, inputs, layer
 from torchops.caffe import CaffeError, CaffeNet, CaffeOp, _text, load
 from torchops.caffe._fields import as_mapping
 

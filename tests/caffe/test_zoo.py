@@ -6,7 +6,7 @@ import re
 import pytest
 import torch
 
-from tests.caffe.cases import Golden, assert_close
+from tests.caffe.golden import Golden, assert_close
 from tests.external_data import external_folder
 from torchops import caffe
 
