@@ -116,7 +116,7 @@ def _gradients(ctx: Any, cotangent: Tensor) -> tuple[Any, ...]:
         and (call.keep_tables or not moves_points)
     ):
         gradients = _operators.filter_backward(
-            cotangent, call.data, gain, tables, *call[FOR_BACKWARD], *wanted
+            cotangent, call.data, gain, tables, *call.part(FOR_BACKWARD), *wanted
         )
         return tuple(g if want else None for g, want in zip(gradients, wanted, strict=True))
     composed = _Composed(call)

@@ -61,7 +61,7 @@ def filter(operator: Any, info: Any, dims: Dims, *arguments: Any) -> tuple[Any, 
     call, mapped = FilterCall(*arguments), FilterCall(*dims)  # type: ignore[arg-type]
     data = _leading(call.data, dims[0], size)
     _, batch, channels = data.shape[:3]
-    positions = call[POSITIONS]
+    positions = call.part(POSITIONS)
 
     if mapped.corners is not None:
         route = _folded_route(call.route(), dims[ROUTE], size)
@@ -70,7 +70,7 @@ def filter(operator: Any, info: Any, dims: Dims, *arguments: Any) -> tuple[Any, 
             for tensor, dim in zip(positions, dims[POSITIONS], strict=True)
         ]
         data = _onto_items(data, len(route.source_weights))
-        output = operator(data, *folded, *route, *call[FLAGS])[0]
+        output = operator(data, *folded, *route, *call.part(FLAGS))[0]
         output = output.reshape(size, batch, channels, *output.shape[2:])
     elif all(dim is None for dim in dims[1:]):
         output = operator(data.movedim(0, 1).flatten(1, 2), *call[1:])[0]

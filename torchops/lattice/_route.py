@@ -59,11 +59,13 @@ class FilterCall(NamedTuple):
     keep_tables: bool = False  # for the fused backward's position gradients
 
     def route(self) -> Route:
-        return Route(*self[ROUTE])
+        return Route(*self.part(ROUTE))
+
+    def part(self, fields: slice) -> tuple[Any, ...]:
+        return tuple(self)[fields]
 
 
-def _fields(first: str, last: str) -> Any:
-    """A slice of a `FilterCall`."""
+def _fields(first: str, last: str) -> slice:
     return slice(FilterCall._fields.index(first), FilterCall._fields.index(last) + 1)
 
 
