@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import struct
 
 import pytest
 import torch
@@ -110,6 +111,9 @@ def test_a_file_cut_anywhere_is_refused(loaded):
         ([wire.dims((0, 1 << 63))], "over the limit"),
         ([wire.dims([1] * 33)], "limit of 32"),
         ([wire.field(5, bytes(5))], "not whole floats"),
+        ([wire.field(10, 2) + wire.field(12, bytes(3))], "not whole floats"),
+        ([wire.dims((2,)) + wire.field(10, 2) + wire.field(12, bytes(2))], "holds 1 values"),
+        ([wire.field(10, 3) + wire.field(12, bytes(4))], "raw_data_type is 3"),
     ],
 )
 def test_a_wrong_blob_is_refused(loaded, blobs, cause):
@@ -205,3 +209,21 @@ def test_a_mean_image(tmp_path):
         wire.dims((2, 3), "legacy") + wire.values(range(6), packed=False)
     )
     assert torch.equal(load_blob(tmp_path / "mean"), WEIGHT[None, None])
+
+
+@pytest.mark.parametrize(("raw_type", "code"), [(0, "d"), (1, "f"), (2, "e")])
+def test_nvcaffes_raw_values(raw_type, code):
+    values = wire.field(12, struct.pack(f"<6{code}", *range(6)))
+    content = wire.stored_layer("a", [values + wire.dims((2, 3)) + wire.field(10, raw_type)])
+    assert torch.equal(read_all(content)[0][1][0], WEIGHT)
+
+
+def test_a_model_that_opencv_has_shrunk_to_float16(tmp_path):
+    cv2 = pytest.importorskip("cv2")
+    if not hasattr(cv2.dnn, "shrinkCaffeModel"):
+        pytest.skip("OpenCV 5 has dropped Caffe")
+    net = CaffeNet(TEXT)
+    net.save_caffemodel(tmp_path / "full")
+    cv2.dnn.shrinkCaffeModel(str(tmp_path / "full"), str(tmp_path / "half"))
+    shrunk = CaffeNet(TEXT, tmp_path / "half").state_dict()
+    torch.testing.assert_close(shrunk, net.half().float().state_dict(), rtol=0, atol=0)

@@ -130,3 +130,10 @@ def test_opencv_reads_our_caffemodel_and_finds_the_same(tmp_path):
     expected = torch.tensor(sorted(rows, key=lambda row: (row[0], row[1], -row[2])))
     assert len(expected) > 20
     assert_close(net(x)["detections"][0, 0], expected)
+
+
+def test_a_label_that_bfloat16_would_round_comes_as_float32():
+    fields = "detection_output_param { num_classes: 300 confidence_threshold: 0.5 }"
+    op = CaffeOp(f'type: "DetectionOutput" {fields}', 3)
+    bottoms = torch.zeros(1, 4), torch.eye(300)[299:], torch.ones(1, 2, 4)
+    assert op(*(bottom.bfloat16() for bottom in bottoms))[0, 0, 0, 1].item() == 299

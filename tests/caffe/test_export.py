@@ -132,6 +132,32 @@ def test_onnx_keeps_caffes_pooling(dynamo, tmp_path):
         assert_close(actual, expected)
 
 
+@pytest.mark.parametrize("dynamo", [True, False])
+def test_in_onnx_a_pooling_that_spans_the_bottom_follows_its_size(dynamo, tmp_path):
+    text = (
+        inputs(data=SHAPES[0])
+        + layer("SPP", "data", "a", "spp_param { pyramid_height: 3 }")
+        + layer("SPP", "data", "b", "spp_param { pyramid_height: 2 pool: AVE }")
+        + layer("Pooling", "data", "c mask", "pooling_param { global_pooling: true }")
+        + layer("Pooling", "data", "d", "pooling_param { global_pooling: true pool: STOCHASTIC }")
+    )
+    net, x = CaffeNet(text), torch.rand(SHAPES[0])
+    sizes = {"dynamic_shapes": DYNAMIC} if dynamo else {"dynamic_axes": {"data": [0, 2, 3]}}
+    run = onnx_runner(net, (x,), tmp_path / "n.onnx", dynamo=dynamo, input_names=["data"], **sizes)
+    for x in map(torch.rand, SHAPES):
+        for actual, expected in zip(run(x), net(x).values(), strict=True):
+            assert_close(actual, expected)
+
+
+def test_the_older_exporter_takes_a_batch_norm_whose_channels_it_cannot_infer(tmp_path):
+    text = inputs(data=(2, 4, 3, 3)) + layer("Slice", "data", "a b") + layer("BatchNorm", "a", "bn")
+    net, x = CaffeNet(text, phase="train"), torch.randn(2, 4, 3, 3)
+    net(x)
+    options = {"dynamo": False, "input_names": ["data"], "dynamic_axes": {"data": [0, 2, 3]}}
+    run = onnx_runner(net.eval(), (x,), tmp_path / "n.onnx", **options)
+    assert_close(run(x)[1], net(x)["bn"])
+
+
 @pytest.mark.parametrize(
     "name", ["argmax_topk_ties", "priorbox", "lstm", "softmaxloss_ignore_valid"]
 )

@@ -91,6 +91,16 @@ def test_any_strides_are_accepted(name):
         assert_close(top, expected)
 
 
+@pytest.mark.parametrize(
+    "name", ["conv_basic", "bn_train", "lrn_across", "crop_one_offset", "meanfield_2iter"]
+)
+def test_channels_last_stays_so(name):
+    case, op, bottoms = layer_case(name)
+    top = op(*(bottom.contiguous(memory_format=torch.channels_last) for bottom in bottoms))
+    assert top.is_contiguous(memory_format=torch.channels_last)
+    assert_close(top, case.numbered("top")[0])
+
+
 @pytest.mark.compiles
 @pytest.mark.parametrize("name", LAYER_NAMES)
 def test_the_meta_device_gives_the_inferred_shapes(name):

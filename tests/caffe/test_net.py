@@ -335,3 +335,9 @@ def test_layers_after_a_filter_are_checked_in_every_call():
         net(torch.ones(2), torch.ones(2))
     with pytest.raises(CaffeError, match="one shape"):
         net(torch.ones(2), torch.tensor([0.0, 1]))
+
+
+def test_a_path_in_place_of_the_text(tmp_path):
+    (tmp_path / "net.prototxt").write_text(inputs(x=(1,)))
+    with pytest.raises(ValueError, match=r"got the path.*use load\(\)"):
+        CaffeNet(str(tmp_path / "net.prototxt"))

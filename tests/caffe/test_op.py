@@ -30,6 +30,13 @@ def test_counts_come_from_the_text_or_the_arguments():
         (('type: "Eltwise"',), CaffeError, "at least 2 bottom"),
         ((layer("ReLU", "a", "b") * 2,), CaffeError, "a single layer"),
         (('type: "Data"',), CaffeError, "computes nothing"),
+        ((f'type: "Convolution" {conv(3, 1, "group: 2")}',), CaffeError, "divide num_output, 3"),
+        ((f'type: "Im2col" {conv(1, [1, 1], "pad: [0, 0, 0]")}',), CaffeError, r"axes: \[2, 3\]"),
+        (
+            ('type: "DummyData" dummy_data_param { shape { dim: [99999, 99999] } }',),
+            CaffeError,
+            "over the limit",
+        ),
         ((DENSE, -1), ValueError, "num_data must not be negative"),
         ((DENSE, 1.0), TypeError, "num_data must be an integer"),
         ((b"type",), TypeError, "prototxt must be a layer's text"),
@@ -55,6 +62,8 @@ def test_mistakes_in_a_call():
         op.build(x)
     with pytest.raises(CaffeError, match="bottoms of one shape"):
         CaffeOp('type: "Eltwise"', 2)(x, x[:, :1])
+    with pytest.raises(TypeError, match=r"bottom 2 of RNN.*float32, got torch\.float64"):
+        CaffeOp('type: "RNN" recurrent_param { num_output: 1 }', 3)(x, x.double(), x.T.double())
 
 
 @pytest.mark.parametrize("label", [3, -1, -100, math.nan])
@@ -62,7 +71,7 @@ def test_mistakes_in_a_call():
     "kind", ["SoftmaxWithLoss", "HingeLoss", "MultinomialLogisticLoss", "Accuracy", "BatchReindex"]
 )
 def test_a_label_out_of_range(kind, label):
-    with pytest.raises(IndexError, match=kind):
+    with pytest.raises(IndexError, match=rf"{kind} layer: \w+ {label} is out of range for 3$"):
         CaffeOp(f'type: "{kind}"', 2)(torch.ones(3, 3), torch.tensor([0.0, 1, label]))
 
 
@@ -71,6 +80,7 @@ def test_integer_bottoms_count_as_floats():
     assert CaffeOp('type: "Eltwise"', 2)(image, image).tolist() == [[400, 200, 6]]
     op = CaffeOp(DENSE).double()
     assert torch.equal(op(image), op(image.double()))
+    assert CaffeLoss('type: "EuclideanLoss"')(torch.zeros(1, 3), image > 50) == 1
 
 
 def test_shapes_are_inferred_beyond_what_could_be_built():
@@ -107,6 +117,8 @@ def test_state_loads_into_unbuilt_layers_inside_a_model():
     del state["0.bias"]
     with pytest.raises(RuntimeError, match=r'Missing key.*"0.bias"'):
         model().load_state_dict(state)
+    without_first = {key: value for key, value in state.items() if key.startswith("1.")}
+    assert model().load_state_dict(without_first, False).missing_keys == ["0.weight", "0.bias"]
 
 
 def test_batch_norms_sums_survive_float16():
@@ -189,6 +201,8 @@ def test_the_forks_spellings():
     op = CaffeOp('type: "Pooling" pooling_param { kernel_size: 3 stride: 2 ceil_mode: false }')
     assert torch.equal(op(x), F.max_pool2d(x, 3, 2))
     assert CaffeOp('type: "Interp"', 2)(x, torch.ones(1, 1, 3, 8)).shape == (1, 2, 3, 8)
+    op = CaffeOp('type: "Interp" interp_param { height: 0 width: 0 zoom_factor: 2 }')
+    assert op(x).shape == (1, 2, 11, 11)
     op = CaffeOp("type: SOFTMAX_LOSS softmaxloss_param { ignore_label: 7 ignore_label: 9 }", 2)
     scores = torch.randn(3, 4)
     assert_close(op(scores, torch.tensor([7, 2, 9])), -scores[1].log_softmax(0)[2])

@@ -99,3 +99,13 @@ def test_a_python_layer_is_never_imported_but_can_be_registered(name, tmp_path, 
     assert CaffeNet(text)()["y"].tolist() == [[5, 5]]
     assert CaffeNet(text, input_shapes={"x": (1,)})(-torch.ones(1))["y"] == 1
     assert "planted" not in sys.modules
+
+
+def test_a_lazy_module_learns_its_sizes_from_the_bottoms():
+    register_layer("Lazy")(lambda *_: nn.Sequential(nn.LazyLinear(3), nn.LazyBatchNorm1d()))
+    assert CaffeOp('type: "Lazy"').infer_shapes((2, 10**11)).blobs[0] == (3, 10**11)
+    net = CaffeNet(inputs(x=(1, 4)) + layer("Lazy", "x", "y"), phase="train")
+    assert net.params["y"][0].shape == (3, 4)
+    norm = net.layers["y"].module[1]
+    assert norm.training
+    assert norm.num_batches_tracked == 0

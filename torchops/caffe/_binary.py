@@ -26,6 +26,9 @@ _VARINT, _FIXED64, _BYTES, _FIXED32 = 0, 1, 2, 5
 _LAYER, _V1_LAYER, _V0_LAYER = 100, 2, 1
 _NAME_AND_BLOBS = {_LAYER: (1, 7), _V1_LAYER: (4, 6), _V0_LAYER: (1, 50)}
 _DATA, _SHAPE, _DOUBLE_DATA = 5, 7, 8
+# NVCaffe keeps the values as bytes of a stated type, and so do OpenCV's float16 models.
+_RAW_TYPE, _RAW_DATA = 10, 12
+_RAW_DTYPES = {0: torch.float64, 1: torch.float32, 2: torch.float16}
 _CHUNK_BYTES = 1 << 20  # stays in the cache between the read and the copy
 _MAX_NAME_BYTES = 1 << 16
 _OTHER_FORMATS = {
@@ -103,17 +106,26 @@ class Reader:
         legacy: dict[int, int] = {}
         dims: list[int] = []
         runs: dict[int, list[_Run]] = {_DATA: [], _DOUBLE_DATA: []}
+        raw_type, raw_span = 0, None
         for number, kind, first, last in self._fields(start, end):
             if kind == _VARINT and number <= 4:
                 legacy[number] = self._varint()
             elif kind == _BYTES and number == _SHAPE:
                 self._read_dims(first, last, dims)
+            elif kind == _VARINT and number == _RAW_TYPE:
+                raw_type = self._varint()
+            elif kind == _BYTES and number == _RAW_DATA:
+                raw_span = first, last
             elif number in runs:
                 runs[number].append(self._run(number, kind, first, last))
         shape = tuple(legacy.get(number, 0) for number in (1, 2, 3, 4)) if legacy else tuple(dims)
         if reason := oversize(shape):
             raise self.error(f"a blob {reason}")
         chosen = runs[_DOUBLE_DATA] or runs[_DATA]
+        if raw_span and not chosen:
+            if raw_type not in _RAW_DTYPES:
+                raise self.error(f"a blob's raw_data_type is {raw_type}, which is no float type")
+            chosen = [self._packed(*raw_span, _RAW_DTYPES[raw_type])]
         held = sum(run.length for run in chosen)
         if held != math.prod(shape):
             raise self.error(f"a blob of shape {shape} holds {held} values")
@@ -132,7 +144,12 @@ class Reader:
         )
         if kind == unpacked:
             return _Run(start, (end - start + 1) // (dtype.itemsize + 1), dtype.itemsize + 1, dtype)
-        if kind != _BYTES or (end - start) % dtype.itemsize:
+        if kind != _BYTES:
+            raise self.error(f"the values at byte {start} are not whole floats")
+        return self._packed(start, end, dtype)
+
+    def _packed(self, start: int, end: int, dtype: torch.dtype) -> _Run:
+        if (end - start) % dtype.itemsize:
             raise self.error(f"the values at byte {start} are not whole floats")
         return _Run(start, (end - start) // dtype.itemsize, dtype.itemsize, dtype)
 

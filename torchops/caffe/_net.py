@@ -128,6 +128,10 @@ class CaffeNet(nn.Module):
         if not isinstance(prototxt, str):
             got = type(prototxt).__name__
             raise TypeError(f"prototxt must be a net's text, got {got}; load() takes a path")
+        if "{" not in prototxt and os.path.isfile(prototxt):
+            raise ValueError(
+                f"prototxt must be a net's text, got the path {prototxt!r}; use load()"
+            )
         self._read(
             prototxt, "<text>", caffemodel, phase, crop, variables, input_shapes, stages, level
         )

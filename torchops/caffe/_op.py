@@ -302,13 +302,16 @@ class CaffeOp(nn.Module):
 
     def _check_dtype(self, bottoms: Sequence[Tensor]) -> None:
         layer = self._layer
-        if layer is None or not (layer.blob_names and bottoms) or 0 in layer.integer_bottoms:
+        if layer is None or not layer.blob_names:
             return
-        got, held = bottoms[0].dtype, self.blobs[0].dtype
-        if held != (wide(got) if layer.keeps_statistics else got) and not _library.autocasts(
-            bottoms[0]
-        ):
-            raise TypeError(f"bottom 0 of {self._spec} must have its blobs' {held}, got {got}")
+        held = self.blobs[0].dtype
+        for index, bottom in enumerate(bottoms):
+            needed = wide(bottom.dtype) if layer.keeps_statistics else bottom.dtype
+            if needed != held and not (
+                index in layer.integer_bottoms or _library.autocasts(bottom)
+            ):
+                cause = f"must have its blobs' {held}, got {bottom.dtype}"
+                raise TypeError(f"bottom {index} of {self._spec} {cause}")
 
     def _compute(self, bottoms: Sequence[Tensor]) -> Sequence[Tensor]:
         if self._stopped:
@@ -343,11 +346,16 @@ class CaffeOp(nn.Module):
     ) -> None:
         self._checked = None
         if not self._is_built():
-            state = self._adopt(state, prefix, missing=reports[0])
+            state = self._adopt(state, prefix, "version" in metadata, missing=reports[0])
         super()._load_from_state_dict(state, prefix, metadata, strict, *reports)
 
-    def _adopt(self, state: Mapping[str, Any], prefix: str, missing: list[str]) -> dict[str, Any]:
-        """Takes the blobs' shapes from a state_dict. Returns what is left to load as usual."""
+    def _adopt(
+        self, state: Mapping[str, Any], prefix: str, was_saved: bool, missing: list[str]
+    ) -> dict[str, Any]:
+        """Takes the blobs' shapes from a state_dict. Returns what is left to load as usual.
+
+        `was_saved` tells whether the state's source had a module in this place.
+        """
         if self._layer is None:
             inner = f"{prefix}module."
             own = {key: value for key, value in state.items() if key.startswith(inner)}
@@ -358,7 +366,7 @@ class CaffeOp(nn.Module):
         if not absent:
             like = self._like(state[keys[0]]).to(self._template.device)
             self._create([state[key].shape for key in keys], [Tensor.zero_] * len(keys), like)
-        elif absent != keys:  # with none of them, the state is that of an unbuilt layer too
+        elif not (was_saved and absent == keys):  # which is the state of another unbuilt layer
             missing += absent
         return dict(state)
 

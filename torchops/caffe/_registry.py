@@ -1,6 +1,7 @@
 """Which code serves a layer: a user's factory, or one of the built-in types."""
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -112,6 +113,9 @@ def made_by(factory: Factory, spec: LayerSpec, shapes: Sequence[Shape]) -> nn.Mo
     module = factory(spec.as_mapping(), list(shapes))
     if not isinstance(module, nn.Module):
         raise TypeError(f"{spec}: its factory must return a Module, got {type(module).__name__}")
+    if any(map(nn.parameter.is_lazy, [*module.parameters(), *module.buffers()])):
+        with _evaluating(module):
+            module(*map(torch.zeros, shapes))
     return module
 
 
@@ -135,17 +139,24 @@ def tops_of(result: object, spec: LayerSpec, count: int) -> Sequence[Tensor]:
 
 def try_out(module: nn.Module, shapes: Sequence[Shape], like: Tensor) -> Any:
     """The module's result for bottoms of these shapes: on the meta device, or else on zeros."""
+    named = [*module.named_parameters(), *module.named_buffers()]
+    with _evaluating(module):
+        try:
+            shadows = {name: tensor.to("meta") for name, tensor in named}
+            bottoms = tuple(like.new_empty(shape, device="meta") for shape in shapes)
+            return torch.func.functional_call(module, shadows, bottoms)
+        except Exception:  # it reads values; any other fault shows again just below
+            return module(*[like.new_zeros(shape) for shape in shapes])
+
+
+@contextlib.contextmanager
+def _evaluating(module: nn.Module) -> Iterator[None]:
+    """So that a trial call records no graph and updates no statistics."""
     modes = [(part, part.training) for part in module.modules()]
     module.eval()
     try:
         with torch.no_grad():
-            named = [*module.named_parameters(), *module.named_buffers()]
-            try:
-                shadows = {name: tensor.to("meta") for name, tensor in named}
-                bottoms = tuple(like.new_empty(shape, device="meta") for shape in shapes)
-                return torch.func.functional_call(module, shadows, bottoms)
-            except Exception:  # it reads values; any other fault shows again just below
-                return module(*[like.new_zeros(shape) for shape in shapes])
+            yield
     finally:
         for part, training in modes:
             part.training = training

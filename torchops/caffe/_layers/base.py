@@ -136,9 +136,11 @@ class Layer:
         if indices.is_cpu and _library.is_concrete(indices):
             stray = (indices < 0) | (indices >= size)
             if stray.any():
-                got = values[stray][0].item()
-                raise IndexError(f"{self.spec}: {what} {got:g} is out of range for {size}")
+                raise self.out_of_range(values[stray], size, what)
         return indices
+
+    def out_of_range(self, strays: Tensor, size: int, what: str) -> IndexError:
+        return IndexError(f"{self.spec}: {what} {strays[0].item():.10g} is out of range for {size}")
 
 
 def built_in(name: str) -> Callable[[LayerClass], LayerClass]:

@@ -69,6 +69,8 @@ class _Sliding(Layer):
             self.options.dilation or holes or [1],
         )
         self.require(self.written.kernel, "needs kernel_size, or kernel_h and kernel_w")
+        lengths = sorted({len(values) for values in self.written} - {1})
+        self.require(len(lengths) <= 1, f"its lists disagree on the spatial axes: {lengths}")
         self.planar = self.geometry(2)
         # Caffe's size rounds towards zero, so a kernel may overhang by less than a stride.
         self.may_overhang = max(self.written.stride) > 1
@@ -144,6 +146,8 @@ class Convolution(_Sliding):
     def setup(self) -> None:
         super().setup()
         self.required("num_output")
+        outputs, group = self.options.num_output, self.options.group
+        self.require(outputs % group == 0, f"group {group} must divide num_output, {outputs}")
         self.top_counts = (self.num_bottoms, self.num_bottoms)
         self.blob_names = ("weight", "bias") if self.options.bias_term else ("weight",)
         self.is_ordinary = type(self) is Convolution and self.num_bottoms == self.options.axis == 1
@@ -151,8 +155,8 @@ class Convolution(_Sliding):
     def top_shapes(self, shapes: Shapes) -> list[Shape]:
         axis, sizes = self.top_sizes(shapes)
         inputs, outputs, group = shapes[0][axis], self.options.num_output, self.options.group
-        cause = f"group {group} must divide the {inputs} channels and num_output, {outputs}"
-        self.require(inputs > 0 and inputs % group == outputs % group == 0, cause)
+        cause = f"group {group} must divide the {inputs} channels"
+        self.require(inputs > 0 and inputs % group == 0, cause)
         return [(*shapes[0][:axis], outputs, *sizes)] * len(shapes)
 
     def weight_channels(self, inputs: int) -> Shape:

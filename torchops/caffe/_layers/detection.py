@@ -11,7 +11,7 @@ from torch import Tensor
 from torchops import _library
 from torchops.caffe._errors import Shape
 from torchops.caffe._fields import block, enum, flag, ignored, integer, positive, real, repeated
-from torchops.caffe._layers.base import Layer, Shapes, Tensors, built_in, wide, widened
+from torchops.caffe._layers.base import Layer, Shapes, Tensors, as_floats, built_in, wide, widened
 
 _MAX_BOXES_A_CELL = 1024
 
@@ -167,7 +167,7 @@ class DetectionOutput(Layer):
             nms.eta,
             options.keep_top_k,
         )
-        return [rows[None, None].to(bottoms[0].dtype)]
+        return [as_floats(rows[None, None], max(grid[0], options.num_classes), bottoms[0].dtype)]
 
 
 def _overlaps(boxes: Tensor, others: Tensor) -> Tensor:

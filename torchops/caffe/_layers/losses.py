@@ -128,8 +128,10 @@ class SoftmaxWithLoss(_Loss):
         per_label = F.cross_entropy if is_exporting() else cross_entropy
         try:
             losses = per_label(scores, labels, ignore_index=ignored, reduction="none")
-        except IndexError as error:
-            raise IndexError(f"{self.spec}: {error}") from None
+        except IndexError:
+            stray = (labels != ignored) & ((labels < 0) | (labels >= scores.shape[1]))
+            values = bottoms[1].reshape(labels.shape)[stray]
+            raise self.out_of_range(values, scores.shape[1], "label") from None
         total = -_floored(-widened(losses), math.log(_FLT_MIN)).sum()
         return self.normalized(total, scores.shape[0], labels != ignored, "VALID")
 
@@ -199,7 +201,8 @@ class EuclideanLoss(_Loss):
         self.require_count("targets", shapes[1], math.prod(shapes[0]))
 
     def loss(self, bottoms: Tensors, blobs: Tensors) -> Tensor:
-        errors = widened(bottoms[0]) - bottoms[1].reshape(bottoms[0].shape)
+        values = widened(bottoms[0])
+        errors = values - bottoms[1].reshape(values.shape).to(values.dtype)
         return (errors * errors).sum() / (2 * errors.shape[0])
 
 

@@ -62,6 +62,7 @@ class MultiStageMeanfield(Layer):
     }
     bottom_counts = (3, 3)
     blob_names = ("spatial_weight", "bilateral_weight", "compatibility")
+    integer_bottoms = (2,)
     keeps_grid = True
 
     def setup(self) -> None:
@@ -114,4 +115,6 @@ class MultiStageMeanfield(Layer):
             beliefs = softmax(scores, 1)
             scores = torch.baddbmm(unary, spatial_mix, spatial(beliefs))
             scores = torch.baddbmm(scores, bilateral_mix, bilateral(beliefs))
-        return [scores.reshape(shape).to(bottoms[0].dtype)]
+        top = scores.reshape(shape).to(bottoms[0].dtype)
+        is_channels_last = bottoms[0].stride(1) == 1
+        return [top.movedim(1, -1).contiguous().movedim(-1, 1) if is_channels_last else top]

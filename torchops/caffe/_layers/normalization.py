@@ -66,6 +66,9 @@ class BatchNorm(Layer):
         """With `weight` and `bias` it does the work of a following Scale in the same pass."""
         mean_sum, variance_sum, count = blobs
         options, cudnn = self.options, x.is_cuda and torch.backends.cudnn.enabled
+        if weight is None and torch.jit.is_tracing():
+            # ONNX needs both, and the tracing exporter cannot always size them.
+            weight, bias = torch.ones_like(mean_sum), torch.zeros_like(mean_sum)
         if not training if options.use_global_stats is None else options.use_global_stats:
             # A count of 0 means statistics of 0. Looking is cheaper than masking, where it is free.
             is_nonzero = count.is_cpu and _library.is_concrete(count) and count.item()

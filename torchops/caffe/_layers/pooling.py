@@ -81,7 +81,8 @@ class Pool(NamedTuple):
         if method == "MAX":
             return F.max_pool2d(self.padded(x, torch.finfo(x.dtype).min), kernel, stride)
         if method == "STOCHASTIC":
-            return self.stochastic(x, training)
+            windows = self.padded(x, 0.0).unfold(2, kernel[0], stride[0])
+            return _stochastic(windows.unfold(3, kernel[1], stride[1]).flatten(4), training)
         # The divisor counts the stated padding, but not what rounding up adds beyond it.
         counted = F.pad(torch.ones_like(x[:1, :1]), [pad[1], pad[1], pad[0], pad[0]], value=1.0)
         covered = self.padded(x, 0.0)
@@ -97,17 +98,6 @@ class Pool(NamedTuple):
             x = self.padded(x, -math.inf)
         x = functools.reduce(torch.maximum, x.unfold(2, rows, down).unbind(4))
         return functools.reduce(torch.maximum, x.unfold(3, columns, across).unbind(4))
-
-    def stochastic(self, x: Tensor, training: bool) -> Tensor:
-        """A value drawn in proportion to its size, or at test time the mean of such draws."""
-        windows = self.padded(widened(x), 0.0).unfold(2, self.kernel[0], self.stride[0])
-        windows = windows.unfold(3, self.kernel[1], self.stride[1]).flatten(4)
-        if not training:
-            total = windows.sum(4) + torch.finfo(torch.float32).tiny
-            return ((windows * windows).sum(4) / total).to(x.dtype)
-        running = windows.detach().cumsum(4)
-        reached = running >= (1 - torch.rand_like(running[..., -1:])) * running[..., -1:]
-        return windows.gather(4, reached.byte().argmax(4, keepdim=True))[..., 0].to(x.dtype)
 
     def max_with_mask(self, x: Tensor) -> Tensors:
         """The mask holds each maximum's index in its plane, or -1 for an empty window."""
@@ -128,12 +118,24 @@ def _suits_slices(x: Tensor) -> bool:
     return x.numel() >= _MIN_SLICED_VALUES and x.is_contiguous()
 
 
+def _stochastic(windows: Tensor, training: bool) -> Tensor:
+    """Along the last axis: a value drawn in proportion to its size, or at test time their mean."""
+    values = widened(windows)
+    if not training:
+        total = values.sum(-1) + torch.finfo(torch.float32).tiny
+        return ((values * values).sum(-1) / total).to(windows.dtype)
+    running = values.detach().cumsum(-1)
+    reached = running >= (1 - torch.rand_like(running[..., -1:])) * running[..., -1:]
+    return windows.gather(-1, reached.byte().argmax(-1, keepdim=True))[..., 0]
+
+
 def _global_pool(x: Tensor, method: str, training: bool) -> Tensor:
+    """By reductions, as an exported pooling's kernel could not follow the bottom's size."""
     if method == "AVE":
         return x.mean((2, 3), keepdim=True)
     if method == "MAX":  # unlike amax, max gives a tie's whole gradient to the first
         return x.flatten(2).max(2).values[..., None, None]
-    return Pool(method, x.shape[2:], (1, 1), (0, 0)).run(x, training)
+    return _stochastic(x.flatten(2), training)[..., None, None]
 
 
 @built_in("Pooling")
@@ -193,7 +195,8 @@ class Pooling(Layer):
         x, (method, kernel, stride, pad, ceil) = bottoms[0], self.pool
         if self.options.global_pooling:
             if self.num_tops == 2:
-                return Pool(method, x.shape[2:], stride, pad).max_with_mask(x)
+                top, mask = (result[..., None, None] for result in x.flatten(2).max(2))
+                return [top, as_floats(mask, x.shape[2] * x.shape[3], x.dtype)]
             return [_global_pool(x, method, training)]
         if self.num_tops == 2:
             return self.pool.max_with_mask(x)
@@ -219,33 +222,35 @@ class SPP(Layer):
         low_enough = self.options.pyramid_height <= _MAX_PYRAMID_HEIGHT
         self.require(low_enough, f"pyramid_height is limited to {_MAX_PYRAMID_HEIGHT}")
 
-    def levels(self, sizes: Sequence[int]) -> list[Pool]:
-        """Those above the first, which is global."""
-        pools = []
-        for level in range(1, self.options.pyramid_height):
-            bins = 1 << level
-            kernel = [(size + bins - 1) // bins for size in sizes]
-            pad = [(k * bins - size + 1) // 2 for k, size in zip(kernel, sizes, strict=True)]
-            pools.append(Pool(self.options.pool, tuple(kernel), tuple(kernel), tuple(pad)))
-        return pools
-
     def top_shapes(self, shapes: Shapes) -> list[Shape]:
-        shape = shapes[0]
+        shape, height = shapes[0], self.options.pyramid_height
         self.require_axes(shape, 4, 4)
         self.require(min(shape[1:]) > 0, f"the bottom is empty: {shape}")
-        bins = 1
-        for pool in self.levels(shape[2:]):
-            fits = pool.pad[0] < pool.kernel[0] and pool.pad[1] < pool.kernel[1]
-            self.require(fits, f"a bottom of shape {shape} is too small for the pyramid")
-            height, width = pool.sizes(shape[2:])
-            bins += height * width
+        cuts = [_cut(size, 1 << level) for size in shape[2:] for level in range(height)]
+        fits = all(before < length for length, before, _ in cuts)
+        self.require(fits, f"a bottom of shape {shape} is too small for the pyramid")
+        bins = sum(4**level for level in range(height))
         return [(*shape[:2], 1, 1) if bins == 1 else (shape[0], shape[1] * bins)]
 
+    def binned(self, x: Tensor, bins: int) -> Tensor:
+        """Each of the `bins` by `bins` windows as a channel of its own."""
+        (rows, *vertical), (columns, *horizontal) = (_cut(size, bins) for size in x.shape[2:])
+        filling = torch.finfo(x.dtype).min if self.options.pool == "MAX" else 0.0
+        x = F.pad(x, horizontal + vertical, value=filling)
+        return x.reshape(*x.shape[:2], bins, rows, bins, columns).transpose(3, 4).flatten(1, 3)
+
     def forward(self, bottoms: Tensors, blobs: Tensors, training: bool) -> Tensors:
-        x = bottoms[0]
-        tops = [_global_pool(x, self.options.pool, training)]
-        tops += [pool.run(x, training) for pool in self.levels([int(n) for n in x.shape[2:]])]
-        return tops if len(tops) == 1 else [torch.cat([top.flatten(1) for top in tops], 1)]
+        x, height = bottoms[0], self.options.pyramid_height
+        levels = [x, *(self.binned(x, 1 << level) for level in range(1, height))]
+        tops = [_global_pool(level, self.options.pool, training) for level in levels]
+        return tops if height == 1 else [torch.cat([top.flatten(1) for top in tops], 1)]
+
+
+def _cut(size: int, bins: int) -> tuple[int, int, int]:
+    """A bin's length, and the pads before and after that make the bins fit."""
+    length = (size + bins - 1) // bins
+    spare = length * bins - size
+    return length, (spare + 1) // 2, spare // 2
 
 
 @built_in("Interp")
@@ -254,7 +259,8 @@ class Interp(Layer):
 
     blocks = {
         "interp_param": {
-            **dict.fromkeys(("height", "width", "zoom_factor", "shrink_factor"), positive()),
+            **dict.fromkeys(("height", "width"), count(0)),
+            **dict.fromkeys(("zoom_factor", "shrink_factor"), positive()),
             **dict.fromkeys(("pad_beg", "pad_end"), integer(0)),
         }
     }
@@ -264,7 +270,7 @@ class Interp(Layer):
         options = self.options
         self.require(max(options.pad_beg, options.pad_end) <= 0, "pads must be 0 or negative")
         factors = (options.zoom_factor is not None) + (options.shrink_factor is not None)
-        has_size = options.height is not None and options.width is not None
+        has_size = options.height > 0 and options.width > 0
         if self.num_bottoms == 2:
             self.require(not (factors or has_size), "takes a second bottom or a size, not both")
         else:

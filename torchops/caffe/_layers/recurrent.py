@@ -25,6 +25,7 @@ class _Recurrent(Layer):
             "debug_info": flag(False),
         }
     }
+    integer_bottoms = (1,)
     num_states: int
     num_gates: int
     output_blob_names: tuple[str, ...] = ()
@@ -123,6 +124,30 @@ class LSTM(_Recurrent):
     num_gates = 4
 
     def step(self, gates: Tensor, cont: Tensor, states: Tensors) -> list[Tensor]:
-        admit, forget, emit, candidate = gates.chunk(4, 1)
-        cell = forget.sigmoid() * _continued(states[1], cont) + admit.sigmoid() * candidate.tanh()
-        return [emit.sigmoid() * cell.tanh(), cell]
+        return _lstm_step(gates, cont, states[1])
+
+
+@built_in("LSTMUnit")
+class LSTMUnit(Layer):
+    """One step, for nets unrolled in their text: from cell, gates and cont to cell and hidden."""
+
+    bottom_counts = (3, 3)
+    top_counts = (2, 2)
+
+    def top_shapes(self, shapes: Shapes) -> list[Shape]:
+        self.require_axes(shapes[0], 3, 3)
+        _, streams, hidden = shapes[0]
+        expected = [(1, streams, hidden), (1, streams, 4 * hidden), (1, streams)]
+        self.require(list(shapes) == expected, f"needs shapes {expected}, got {list(shapes)}")
+        return [shapes[0]] * 2
+
+    def forward(self, bottoms: Tensors, blobs: Tensors, training: bool) -> Tensors:
+        cell, gates, cont = bottoms
+        return _lstm_step(gates, cont.detach().to(gates.dtype)[..., None], cell)[::-1]
+
+
+def _lstm_step(gates: Tensor, cont: Tensor, cell: Tensor) -> list[Tensor]:
+    """The next hidden state and cell."""
+    admit, forget, emit, candidate = gates.chunk(4, -1)
+    cell = forget.sigmoid() * _continued(cell, cont) + admit.sigmoid() * candidate.tanh()
+    return [emit.sigmoid() * cell.tanh(), cell]

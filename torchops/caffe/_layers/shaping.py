@@ -219,7 +219,7 @@ class Crop(_Shaping):
         x, reference = bottoms
         for axis, offset in enumerate(self.offsets(x.dim()), self.options.axis % x.dim()):
             x = x.narrow(axis, offset, reference.shape[axis])
-        return [x.contiguous()]
+        return [x.clone()]  # dense, and in the bottom's memory format
 
     def windows(self) -> Sequence[Window] | None:
         return [Window(1, offset) for offset in [0, *self.offsets(4)][-2:]]

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from torchops.caffe._errors import Shape
+from torchops.caffe._errors import Shape, oversize
 from torchops.caffe._fields import count, positive, repeated, shape
 from torchops.caffe._fillers import constant, filler
 from torchops.caffe._layers.base import MANY, Blob, Layer, Shapes, Tensors, built_in
@@ -63,6 +63,8 @@ class DummyData(_Source):
         one_way = not any(legacy) if self.shapes else all(legacy)
         self.require(one_way, "takes either shape, or num, channels, height and width")
         self.shapes = self.shapes or list(zip(*legacy, strict=True))
+        for reason in filter(None, map(oversize, self.shapes)):
+            raise self.spec.error(f"a top {reason}")
         self.fillers = self.per_top("data_filler") or [constant(0.0)] * self.num_tops
 
     def constants(self) -> dict[str, torch.Tensor]:
