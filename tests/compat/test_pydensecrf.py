@@ -1,12 +1,9 @@
-import doctest
-
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 
 from tests.external_data import external_folder
-from torchops.compat import rloss
 from torchops.compat.pydensecrf import densecrf, utils
 
 
@@ -86,13 +83,6 @@ MISTAKES = [
 def test_mistakes_are_named(call, error, message):
     with pytest.raises(error, match=message):
         call(densecrf.DenseCRF2D(5, 4, 3))
-
-
-@pytest.mark.parametrize("module", [densecrf, rloss])
-def test_docstring_examples(module):
-    failed, attempted = doctest.testmod(module)
-    assert attempted > 0
-    assert failed == 0
 
 
 def test_a_reversed_axis_of_length_one():

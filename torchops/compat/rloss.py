@@ -53,6 +53,16 @@ def bilateralfilter_batch(
     """Writes the unnormalised filter of ``ins`` over (x, y, r, g, b) into ``outs``.
 
     ``images`` is a flat ``(N, 3, H, W)`` array, and ``ins`` and ``outs`` are flat ``(N, K, H, W)``.
+
+    Raises:
+        TypeError: ``outs`` is not a writeable float array.
+        ValueError: an array's size is wrong, or a sigma is not positive.
+
+    Example:
+        >>> images, ins, outs = np.zeros(2 * 3 * 16), np.ones(2 * 16), np.zeros(2 * 16)
+        >>> bilateralfilter_batch(images, ins, outs, 2, 1, 4, 4, 15, 100)
+        >>> bool(outs.min() > 1)
+        True
     """
     shape = tuple(
         check_count(name, size, 0) for name, size in zip("NKHW", (N, K, H, W), strict=True)
@@ -69,7 +79,14 @@ def bilateralfilter_batch(
 def bilateralfilter(
     image: Any, in_: Any, out: Any, H: int, W: int, sigmargb: float, sigmaxy: float
 ) -> None:
-    """:func:`bilateralfilter_batch` for one image; the size of ``in_`` gives its channel count."""
+    """:func:`bilateralfilter_batch` for one image; the size of ``in_`` gives its channel count.
+
+    Example:
+        >>> out = np.zeros(16)
+        >>> bilateralfilter(np.zeros(3 * 16), np.ones(16), out, 4, 4, 15, 100)
+        >>> bool(out.min() > 1)
+        True
+    """
     channels = np.size(in_) // (check_count("H", H, 1) * check_count("W", W, 1))
     bilateralfilter_batch(image, in_, out, 1, channels, H, W, sigmargb, sigmaxy)
 
@@ -80,6 +97,10 @@ class DenseCRFLoss(nn.Module):
     ``forward(images, segmentations, ROIs)`` takes ``(N, 3, H, W)`` images in 0..255,
     ``(N, K, H, W)`` probabilities and ``(N, H, W)`` regions of interest. It runs on the
     probabilities' device, and only they get a gradient.
+
+    Raises:
+        TypeError: an input is not a tensor of such numbers.
+        ValueError: the shapes differ, or a sigma or ``scale_factor`` is not positive.
 
     Example:
         >>> from torchops.compat import rloss

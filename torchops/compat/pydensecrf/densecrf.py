@@ -1,14 +1,4 @@
-"""A drop-in for ``pydensecrf.densecrf``.
-
-Example:
-    >>> import numpy as np
-    >>> import torchops.compat.pydensecrf.densecrf as dcrf
-    >>> crf = dcrf.DenseCRF2D(4, 1, 2)
-    >>> crf.setUnaryEnergy(np.array([[0, 0, 1, 0], [2, 2, 0, 2]]))
-    >>> crf.addPairwiseGaussian(sxy=3, compat=3)
-    >>> np.argmax(crf.inference(5), axis=0)
-    array([0, 0, 0, 0])
-"""
+"""A drop-in for ``pydensecrf.densecrf``."""
 
 from enum import IntEnum
 from typing import Any
@@ -49,7 +39,12 @@ _Array = NDArray[np.float32]
 
 
 class KernelType(IntEnum):
-    """Only mattered to densecrf's own training, so it changes nothing."""
+    """Only mattered to densecrf's own training, so it changes nothing.
+
+    Example:
+        >>> KernelType.DIAG_KERNEL is DIAG_KERNEL
+        True
+    """
 
     CONST_KERNEL = 0
     DIAG_KERNEL = 1
@@ -57,7 +52,11 @@ class KernelType(IntEnum):
 
 
 class NormalizationType(IntEnum):
-    """Where messages are divided by the filtered ones: before the filter, after, or half each."""
+    """Where messages are divided by the filtered ones: before the filter, after, or half each.
+
+    Example:
+        >>> DenseCRF2D(4, 3, 2).addPairwiseGaussian(3, 1, normalization=NORMALIZE_AFTER)
+    """
 
     NO_NORMALIZATION = 0
     NORMALIZE_BEFORE = 1
@@ -70,20 +69,39 @@ NO_NORMALIZATION, NORMALIZE_BEFORE, NORMALIZE_AFTER, NORMALIZE_SYMMETRIC = Norma
 
 
 class Unary:
-    """Energies for :meth:`DenseCRF.setUnary`."""
+    """The base class of the energies that :meth:`DenseCRF.setUnary` takes.
+
+    Example:
+        >>> isinstance(ConstUnary([[0.0], [1.0]]), Unary)
+        True
+    """
 
     _energy: Tensor
 
 
 class ConstUnary(Unary):
-    """The energies ``u``, ``(nlabels, nvar)``."""
+    """The energies ``u``, ``(nlabels, nvar)``.
+
+    Raises:
+        TypeError: ``u`` does not hold real numbers.
+
+    Example:
+        >>> DenseCRF(1, 2).setUnary(ConstUnary([[0.0], [1.0]]))
+    """
 
     def __init__(self, u: Any) -> None:
         self._energy = as_tensor("u", u, copy=True)
 
 
 class LogisticUnary(Unary):
-    """The energies ``L @ f``."""
+    """The energies ``L @ f``, of ``(nlabels, F)`` weights and ``(F, nvar)`` features.
+
+    Raises:
+        ValueError: the two do not multiply.
+
+    Example:
+        >>> DenseCRF(3, 2).setUnary(LogisticUnary([[1.0], [-1.0]], [[0.5, 0.0, 2.0]]))
+    """
 
     def __init__(self, L: Any, f: Any) -> None:
         weights, features = as_tensor("L", L), as_tensor("f", f)
@@ -97,7 +115,22 @@ class LogisticUnary(Unary):
 
 
 class DenseCRF:
-    """A CRF over ``nvar`` points with ``nlabels`` labels. Arrays are ``(nlabels, nvar)``."""
+    """A CRF over ``nvar`` points with ``nlabels`` labels. Arrays are ``(nlabels, nvar)``.
+
+    A ``compat`` is a number, which attracts like labels, or penalties ``(nlabels,)`` or
+    ``(nlabels, nlabels)``.
+
+    Raises:
+        TypeError: an array does not hold real numbers.
+        ValueError: a shape is wrong, or a value is NaN.
+
+    Example:
+        >>> crf = DenseCRF(3, 2)
+        >>> crf.setUnaryEnergy([[0, 1, 0], [2, 0, 2]])
+        >>> crf.addPairwiseEnergy([[0.0, 0.1, 0.2]], compat=5)
+        >>> crf.inference(5).argmax(0)
+        array([0, 0, 0])
+    """
 
     def __init__(self, nvar: int, nlabels: int) -> None:
         self._shape = check_count("nlabels", nlabels, 1), check_count("nvar", nvar, 0)
@@ -204,7 +237,17 @@ class DenseCRF:
 
 
 class DenseCRF2D(DenseCRF):
-    """A CRF over an image ``w`` wide and ``h`` high. Pixel (x, y) is point ``y * w + x``."""
+    """A CRF over an image ``w`` wide and ``h`` high. Pixel (x, y) is point ``y * w + x``.
+
+    Its shapes and errors are those of :class:`DenseCRF`, with ``nvar = w * h``.
+
+    Example:
+        >>> crf = DenseCRF2D(4, 1, 2)
+        >>> crf.setUnaryEnergy([[0, 0, 1, 0], [2, 2, 0, 2]])
+        >>> crf.addPairwiseGaussian(sxy=3, compat=3)
+        >>> crf.inference(5).argmax(0)
+        array([0, 0, 0, 0])
+    """
 
     def __init__(self, w: int, h: int, nlabels: int) -> None:
         self._size = check_count("h", h, 0), check_count("w", w, 0)

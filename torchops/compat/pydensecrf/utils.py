@@ -26,9 +26,19 @@ _Array = NDArray[np.float32]
 def unary_from_labels(
     labels: Any, n_labels: int, gt_prob: float, zero_unsure: bool = True
 ) -> _Array:
-    """Energies that give each point's label the probability ``gt_prob``.
+    """Energies ``(n_labels, N)`` that give each of N labels the probability ``gt_prob``.
 
     With ``zero_unsure``, 0 marks an unknown point, and the classes are numbered from 1.
+
+    Raises:
+        TypeError: the labels are not integers.
+        ValueError: ``gt_prob`` is not between 0 and 1, or ``n_labels`` is below 2.
+        IndexError: a label is out of range.
+
+    Example:
+        >>> unary_from_labels([0, 1], 2, gt_prob=0.9).round(2)
+        array([[0.69, 0.11],
+               [0.69, 2.3 ]], dtype=float32)
     """
     if not 0 < gt_prob < 1:
         raise ValueError(f"gt_prob must lie between 0 and 1, got {gt_prob}")
@@ -46,9 +56,17 @@ def unary_from_labels(
 
 
 def unary_from_softmax(sm: Any, scale: float | None = None, clip: float | None = 1e-5) -> _Array:
-    """``-log`` of the probabilities ``sm``, ``(L, *S)``.
+    """``-log`` of the probabilities ``sm``, ``(L, *S)``, as ``(L, N)``.
 
     ``scale`` first blends them with the uniform distribution, and ``clip`` bounds them from below.
+
+    Raises:
+        ValueError: ``scale`` is not above 0 and at most 1.
+
+    Example:
+        >>> unary_from_softmax([[0.9], [0.1]]).round(2)
+        array([[0.11],
+               [2.3 ]], dtype=float32)
     """
     probabilities = np.asarray(sm)
     probabilities = probabilities.astype(np.result_type(probabilities, np.float32), copy=False)
@@ -63,26 +81,52 @@ def unary_from_softmax(sm: Any, scale: float | None = None, clip: float | None =
 
 
 def compute_unary(labels: Any, M: int, GT_PROB: float = 0.5) -> _Array:
-    """An older name for :func:`unary_from_labels`."""
+    """An older name for :func:`unary_from_labels`.
+
+    Example:
+        >>> compute_unary([[1, 2], [0, 3]], 3).shape
+        (3, 4)
+    """
     return unary_from_labels(labels, M, GT_PROB)
 
 
 def softmax_to_unary(sm: Any, GT_PROB: float = 1) -> _Array:
-    """An older name for :func:`unary_from_softmax`, which does not clip."""
+    """An older name for :func:`unary_from_softmax`, which does not clip.
+
+    Example:
+        >>> softmax_to_unary([[0.9], [0.1]]).shape
+        (2, 1)
+    """
     return unary_from_softmax(sm, GT_PROB, clip=None)
 
 
 def create_pairwise_gaussian(sdims: Any, shape: Sequence[int]) -> _Array:
-    """Each point's index along each axis of ``shape``, over that axis's sigma in ``sdims``."""
+    """``(len(shape), N)``: each point's index along each axis, over its sigma in ``sdims``.
+
+    Raises:
+        ValueError: a sigma is not positive, or there is neither one nor one for each axis.
+
+    Example:
+        >>> create_pairwise_gaussian((1, 2), (2, 2))
+        array([[0. , 0. , 1. , 1. ],
+               [0. , 0.5, 0. , 0.5]], dtype=float32)
+    """
     sigmas = checked_sigmas("sdims", sdims, len(shape)).numpy()
     indices = np.indices(shape, dtype=np.float32).reshape(len(shape), -1)
     return np.asarray(indices / sigmas[:, None])
 
 
 def create_pairwise_bilateral(sdims: Any, schan: Any, img: Any, chdim: int = -1) -> _Array:
-    """Those indices, then the channels of ``img`` over ``schan``.
+    """``(axes + channels, N)``: indices over ``sdims``, then ``img``'s channels over ``schan``.
 
     ``chdim`` is the channel axis, and -1 means that there is none.
+
+    Raises:
+        ValueError: a sigma is not positive, or their number does not fit the image.
+
+    Example:
+        >>> create_pairwise_bilateral(80, 13, torch.zeros(4, 6, 3).numpy(), chdim=2).shape
+        (5, 24)
     """
     image = as_tensor("img", img)
     image = image.unsqueeze(0) if chdim == -1 else image.movedim(chdim, 0)
