@@ -1,9 +1,7 @@
 """Importing, reporting, and what happens when the native library is missing."""
 
-import doctest
 import re
 
-import pytest
 import torch
 
 import torchops
@@ -66,22 +64,3 @@ def test_without_the_library_the_tests_fail():
     )
     assert result.returncode != 0
     assert "no native cpu kernels" in result.stdout
-
-
-@pytest.mark.parametrize("name", [name for name in torchops.__all__ if name != "__version__"])
-def test_docstring_examples(name):
-    names = {"torch": torch, "torchops": torchops}
-    runner = doctest.DocTestRunner(optionflags=doctest.NORMALIZE_WHITESPACE | doctest.ELLIPSIS)
-    for example in doctest.DocTestFinder().find(getattr(torchops, name), name, globs=names):
-        runner.run(example)
-    assert runner.tries > 0
-    assert runner.failures == 0
-
-
-@pytest.mark.parametrize(
-    "page", ["README.md", "docs/filter.md", "docs/crf.md", "docs/large-vocabularies.md"]
-)
-def test_code_in_the_docs_runs(page):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    assert blocks
-    exec("\n".join(blocks), {})

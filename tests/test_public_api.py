@@ -1,0 +1,47 @@
+"""The public names: their signatures, their docstrings, and the reference made from them."""
+
+import doctest
+import importlib
+import inspect
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import torchops
+from tools import api_reference, public_api
+
+NAMES = {
+    f"{module}.{name}": value
+    for module in public_api.MODULES
+    for name, value in public_api.callables(module).items()
+}
+
+
+def test_the_signatures_are_the_pinned_ones():
+    """Programs rely on every line. Add lines, or arguments with defaults at a line's end."""
+    pinned = Path(__file__).with_name("public_signatures.txt").read_text().splitlines()
+    assert list(public_api.signatures()) == pinned
+
+
+@pytest.mark.parametrize("package", ["torchops", "torchops.caffe", "torchops.compat.mxnet"])
+def test_nothing_else_looks_public(package):
+    module = importlib.import_module(package)
+    visible = {name for name, value in vars(module).items() if not inspect.ismodule(value)}
+    assert {name for name in visible if not name.startswith("_")} <= set(module.__all__)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_docstring_examples(name):
+    siblings = public_api.exports(name.rpartition(".")[0])
+    scope = {"np": np, "torch": torch, "torchops": torchops, **siblings}
+    runner = doctest.DocTestRunner(optionflags=doctest.NORMALIZE_WHITESPACE | doctest.ELLIPSIS)
+    for example in doctest.DocTestFinder().find(NAMES[name], name, globs=scope):
+        runner.run(example)
+    assert runner.tries > 0
+    assert runner.failures == 0
+
+
+def test_the_reference_is_current():
+    assert api_reference.PAGE.read_text("utf-8") == api_reference.render()
