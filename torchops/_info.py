@@ -7,7 +7,7 @@ import torch
 
 from torchops import _native
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 
 def info() -> dict[str, Any]:
