@@ -11,7 +11,8 @@ CPU_TORCH_INDEX := https://download.pytorch.org/whl/cpu
 NATIVE_SOURCES := $(shell find csrc -type f)
 PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 8
 
-.PHONY: demo test test-slow test-all check-cuda gpu-report lint bench install clean
+.PHONY: demo test test-slow test-all check-cuda sanitize fuzz check-installs gpu-report
+.PHONY: lint bench figures install clean
 
 demo: install
 	$(BIN)/python examples/smooth.py
@@ -22,7 +23,17 @@ test: install
 test-slow: install $(VENV)/group-peers $(VENV)/group-models
 	$(PYTEST) -m slow
 
-test-all: test test-slow check-cuda
+test-all: test check-cuda sanitize test-slow fuzz check-installs
+
+sanitize: install
+	$(BIN)/python -m tools.sanitize -q -n auto --maxprocesses 8
+
+fuzz: install $(VENV)/group-fuzz
+	$(BIN)/python tools/fuzz_caffe.py
+
+check-installs: install $(VENV)/group-cross
+	$(BIN)/python -m tools.check_compilers
+	$(BIN)/python -m tools.check_installs $(ARGS)
 
 check-cuda: install
 	$(BIN)/python -m tools.compile_cuda
@@ -39,8 +50,11 @@ lint: install $(VENV)/group-lint
 	$(BIN)/lint-imports
 	find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' | xargs $(BIN)/clang-format --dry-run -Werror
 
-bench: install $(VENV)/group-peers
+bench: install $(VENV)/group-peers $(VENV)/group-models
 	for script in benchmarks/*_cpu.py; do $(BIN)/python $$script || exit; done
+
+figures: install $(VENV)/group-peers $(VENV)/group-models $(VENV)/group-figures
+	$(BIN)/python -m tools.figures $(ARGS)
 
 install: $(VENV)/installed
 
