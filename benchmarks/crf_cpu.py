@@ -35,8 +35,8 @@ class Case:
 
 
 CASES = [
-    Case("21 classes"),
-    Case("21 classes, pydensecrf's example values", parameters=PYDENSECRF_EXAMPLE),
+    Case("The defaults"),
+    Case("pydensecrf's example values", parameters=PYDENSECRF_EXAMPLE),
     Case("2 classes", classes=2),
     Case("81 classes", classes=81),
     Case("171 classes", classes=171),
@@ -117,12 +117,13 @@ def main() -> None:
     parser.add_argument("--cases", type=int, default=len(CASES), help="only the first few")
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
-    header = ["Case", "pydensecrf, ms", "dense_crf", "Drop-in", "dense_crf's speed-up", "Drop-in's"]
-    header += ["pydensecrf, MiB", "dense_crf", "Drop-in"]
-    print_table(f"Dense CRF on {describe('cpu')}", header, map(measure, CASES[: options.cases]))
+    print(describe("cpu"))
+    header = ["Case", "pydensecrf, ms", "`dense_crf`, ms", "Drop-in, ms", "Speed-up", "Drop-in's"]
+    header += ["pydensecrf, MiB", "`dense_crf`, MiB", "Drop-in, MiB"]
+    print_table("Dense CRF", header, map(measure, CASES[: options.cases]))
     peak = in_fresh_process(peak_mib, CASES[0], "training")
     step = time_cpu({"training": contenders(CASES[0])["training"]}, repeats=5)["training"]
-    print(f"\nA training step of DenseCRF on the first case: {step:.0f} ms, {peak:.0f} MiB")
+    print_table("Training", ["", "ms", "MiB"], [["A training step of `DenseCRF`", step, peak]])
 
 
 if __name__ == "__main__":

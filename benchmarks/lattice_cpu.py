@@ -95,21 +95,28 @@ def peak_mib(photo: str, index: int, contender: str) -> float:
 
 def report_time(photo: str, repeats: int) -> None:
     results = [(case, time_case(case, repeats)) for case in cases(photo)]
-    header = ["Case", "C", "Vertices", "pydensecrf", "torchops", "Speed-up", "One thread"]
-    header += ["With backward", "Over forward", "Built lattice", "Its floor"]
+    gains = [[t["peer"] / t[name] for _, t in results] for name in ("ours", "one thread")]
+    rows: list[list[object]] = [
+        [case.name, case.channels, t["vertices"], t["peer"], t["ours"], *of_case]
+        for (case, t), *of_case in zip(results, *gains, strict=True)
+    ]
+    rows.append(["**Geometric mean**", *[""] * 4, *map(statistics.geometric_mean, gains)])
+    header = ["Positions", "C", "Vertices", "pydensecrf, ms", "torchops, ms", "Speed-up"]
+    print_table("Building and filtering", [*header, "On one thread"], rows)
+
+    header = ["Positions", "C", "Forward and backward, ms", "Over the forward"]
     rows = [
         [
-            *(case.name, case.channels, t["vertices"], t["peer"], t["ours"]),
-            *(t["peer"] / t["ours"], t["one thread"], t["training"], t["training"] / t["ours"]),
-            *(t["reused"], t["floor"]),
+            case.name,
+            case.channels,
+            t["training"],
+            t["training"] / t["ours"],
+            t["reused"],
+            t["floor"],
         ]
         for case, t in results
     ]
-    print_table(f"Milliseconds on {describe('cpu')}, {photo}", header, rows)
-    for name in ("ours", "one thread"):
-        gains = [t["peer"] / t[name] for _, t in results]
-        label = "All threads" if name == "ours" else "One thread"
-        print(f"\n{label}: {statistics.geometric_mean(gains):.1f}x, at worst {min(gains):.1f}x")
+    print_table("Training and reuse", [*header, "Filter on a built lattice, ms", "Its floor"], rows)
 
 
 def report_memory(photo: str) -> None:
@@ -118,7 +125,7 @@ def report_memory(photo: str) -> None:
         + [in_fresh_process(peak_mib, photo, index, name) for name in ("peer", "ours")]
         for index, case in enumerate(cases(photo))
     )
-    print_table("Peak memory, MiB", ["Case", "C", "pydensecrf", "torchops"], rows)
+    print_table("Peak memory", ["Positions", "C", "pydensecrf, MiB", "torchops, MiB"], rows)
 
 
 def errors(image: Tensor, pos: Tensor) -> list[float]:
@@ -154,7 +161,7 @@ def report_accuracy(photo: str) -> None:
     }
     rows = ([name, *errors(image, torch.cat(parts, dim=1))] for name, parts in features.items())
     header = ["Positions", "Normalised, RGB", "Normalised, white noise", "Unnormalised, RGB"]
-    print_table("Relative error against the exact Gaussian", header, rows)
+    print_table("Relative error", header, rows)
 
 
 def main() -> None:
@@ -165,6 +172,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=21)
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
+    print(f"{describe('cpu')}; {options.photo}")
     if options.only in (None, "time"):
         report_time(options.photo, options.repeats)
     if options.only in (None, "memory"):

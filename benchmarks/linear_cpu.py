@@ -98,10 +98,10 @@ def main() -> None:
     device = parser.parse_args().device
     cases = [Case(device, reduction=reduction) for reduction in ("mean", "sum", "none")]
     cases += [Case(device, torch.bfloat16, reduction) for reduction in ("mean", "none")]
-    print(f"\n## {describe(device)}")
+    print(describe(device))
     header = [f"{name}, {unit}" for unit in ("ms", "MiB") for name in LOSSES]
-    title = "Linear cross-entropy, forward and backward"
-    print_table(title, ["", *header, "Our memory / unfused"], map(comparison, cases))
+    header = ["", *header, "Our memory / unfused"]
+    print_table("Linear cross-entropy", header, map(comparison, cases))
     print_table("Memory by rows", ["N", "Peak, MiB", "Less the gradients"], growth(device))
 
 

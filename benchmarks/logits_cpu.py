@@ -120,17 +120,17 @@ def main() -> None:
     if arguments.allocator == "keeping":
         keep_freed_memory()
     torch.manual_seed(0)
-    faults = "Without page faults" if arguments.allocator == "keeping" else "Default allocator"
-    print(f"\n## {faults}: {describe('cpu')}")
+    faults = "without page faults" if arguments.allocator == "keeping" else "with page faults"
+    print(f"\n{describe('cpu')}")
     if arguments.only in (None, "loss"):
-        header = ["torchops", "Eager", "Compiled", "Our GB/s", "Copy GB/s", "x eager", "x compiled"]
-        title = "Cross-entropy, forward and backward, ms"
-        print_table(title, ["Logits", *header], with_geometric_mean(loss_row))
+        header = ["torchops, ms", "Eager, ms", "Compiled, ms", "Our GB/s", "Copy GB/s"]
+        header = ["Logits", *header, "x eager", "x compiled"]
+        print_table(f"Cross-entropy {faults}", header, with_geometric_mean(loss_row))
     if arguments.only in (None, "softmax"):
-        header = ["Forward", "Eager", "Backward", "Eager", "x forward", "x backward"]
-        print_table("Softmax, ms", ["Logits", *header], with_geometric_mean(softmax_row))
-    if arguments.only in (None, "overhead"):
-        print_table("(256, 10), microseconds", ["", "torchops", "Eager"], overhead_rows())
+        header = ["Forward, ms", "Eager's", "Backward, ms", "Eager's", "x forward", "x backward"]
+        print_table(f"Softmax {faults}", ["Logits", *header], with_geometric_mean(softmax_row))
+    if arguments.only in (None, "overhead") and arguments.allocator == "default":
+        print_table("Overhead", ["", "torchops, µs", "Eager, µs"], overhead_rows())
 
 
 if __name__ == "__main__":

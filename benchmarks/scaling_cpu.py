@@ -100,8 +100,9 @@ def main() -> None:
     # glibc would otherwise reuse the small case's memory, and map only the large case's afresh.
     ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 1 << 20)
     torch.manual_seed(0)
+    print(describe("cpu"))
     print_table(
-        f"Ten times the size: {describe('cpu')}",
+        "Ten times the size",
         ["Usual size", "Ten times the", "ms", "ms at 10x", "Ratio", "MiB", "MiB at 10x", "Ratio"],
         (measure(case) for case in CASES if only in case.name),
     )
