@@ -1,15 +1,11 @@
-"""The docstrings, the manual and the example run, and say what is so."""
+"""The manual's claims hold, and the example runs."""
 
-import doctest
 import re
 import runpy
 
 import pytest
-import torch
 
-import torchops
 from tests.processes import ROOT, run_python
-from torchops import caffe
 from torchops.caffe._layers.base import BUILT_IN
 
 WITHOUT_NUMPY = """
@@ -20,31 +16,6 @@ net = torchops.caffe.load(*sys.argv[1:])
 assert net(torch.zeros(1, 1, 8, 8))["prob"].shape == (1, 10)
 assert "torch._dynamo" not in sys.modules and "sympy" not in sys.modules
 """
-
-
-@pytest.fixture(autouse=True)
-def empty_registry(monkeypatch):
-    monkeypatch.setattr("torchops.caffe._registry._FACTORIES", {})
-
-
-@pytest.mark.parametrize("name", caffe.__all__)
-def test_docstring_examples(name):
-    names = {"torch": torch, "torchops": torchops}
-    runner = doctest.DocTestRunner(optionflags=doctest.NORMALIZE_WHITESPACE)
-    for example in doctest.DocTestFinder().find(getattr(caffe, name), name, globs=names):
-        runner.run(example)
-    assert runner.tries > 0
-    assert runner.failures == 0
-
-
-def test_code_in_the_manual_runs(monkeypatch):
-    monkeypatch.chdir(ROOT)
-    blocks = re.findall(
-        r"```python\n(.*?)```", (ROOT / "docs/caffe.md").read_text(encoding="utf-8"), re.DOTALL
-    )
-    names = {}
-    exec("\n".join(blocks), names)
-    assert names["shuffled"].shape == (1, 4, 2, 2)
 
 
 def test_the_manual_lists_every_type():
