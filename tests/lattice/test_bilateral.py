@@ -185,6 +185,35 @@ def test_sigmas_can_be_assigned(learnable):
         module.sigma_color = 0
 
 
+@pytest.mark.parametrize("before", [1, torch.tensor(1.0), torch.nn.Parameter(torch.tensor(1.0))])
+def test_an_assigned_parameter_is_trained_until_it_is_replaced(before):
+    module, sigma = torchops.BilateralFilter(before, 0.5), torch.nn.Parameter(torch.tensor(2.0))
+    module.sigma_spatial = sigma
+    assert [id(parameter) for parameter in module.parameters()] == [id(sigma)]
+    image = torch.rand(1, 1, 9, 9)
+    expected = torchops.bilateral_filter(image, sigma_spatial=sigma, sigma_color=0.5)
+    assert_close(*(torch.autograd.grad(y.square().sum(), sigma) for y in (module(image), expected)))
+    module.sigma_spatial = torch.nn.Buffer(torch.tensor(3.0))
+    assert not list(module.parameters())
+    assert module.double().sigma_spatial.dtype == torch.float64
+
+
+def test_a_learned_sigma_takes_values_in_its_own_precision_but_no_parameter():
+    module = torchops.BilateralFilter(1, 1, learnable=True).double()
+    module.sigma_spatial, module.sigma_color = 0.1, torch.nn.Buffer(torch.tensor(3.0).half())
+    assert module.sigma_spatial.item() == pytest.approx(0.1, rel=1e-14)
+    assert module.sigma_color.item() == pytest.approx(3, rel=1e-14)
+    with pytest.raises(TypeError, match="sigma_color is learned as log_sigma_color"):
+        module.sigma_color = torch.nn.Parameter(torch.tensor(2.0))
+
+
+@pytest.mark.parametrize("learnable", [False, True])
+def test_the_module_can_be_made_on_the_meta_device(learnable):
+    with torch.device("meta"):
+        module = torchops.BilateralFilter(torch.ones(2), 1, learnable=learnable)
+    assert module.sigma_spatial.is_meta
+
+
 @pytest.mark.compiles
 def test_a_changing_sigma_does_not_recompile_each_time():
     def run(image, sigma):

@@ -1,12 +1,12 @@
 """The bilateral filter as a function and a Module."""
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from torchops._checks import check_choice, check_flag
 from torchops.lattice._arguments import check_channel_first
 from torchops.lattice._guided import IMAGE_DTYPES, check_guide, float_guide, guided_lattice
 from torchops.lattice._lattice import POS_GRAD_CHOICES
-from torchops.lattice._sigmas import Scales, Sigma, describe, register_sigma
+from torchops.lattice._sigmas import ModuleWithSigmas, Scales, Sigma, describe, register_sigma
 
 
 def bilateral_filter(
@@ -58,7 +58,7 @@ def bilateral_filter(
     return lattice.filter(data, normalize=True)
 
 
-class BilateralFilter(nn.Module):
+class BilateralFilter(ModuleWithSigmas):
     """:func:`bilateral_filter` as a Module.
 
     With ``learnable``, its parameters are ``log_sigma_spatial`` and ``log_sigma_color``, so the

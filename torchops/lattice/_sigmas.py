@@ -79,7 +79,13 @@ class Sigma:
         if logarithm is None:
             register_sigma(module, self.name, sigma, learnable=False)
             return
-        values = _logarithm(_checked_sigma(self.name, sigma))
+        if isinstance(sigma, nn.Parameter):  # A copy of its values would leave it untrained.
+            raise TypeError(
+                f"{self.name} is learned as log_{self.name}, so it takes numbers or a plain "
+                f"tensor, got a Parameter; assign a Parameter of logarithms to log_{self.name}"
+            )
+        values = _checked_sigma(self.name, sigma)
+        values = _logarithm(torch.as_tensor(values, dtype=compute_dtype(logarithm)))
         if values.numel() not in (1, logarithm.numel()):
             raise ValueError(
                 f"{self.name} is learned as {logarithm.numel()} value(s), so it cannot be set to "
@@ -88,11 +94,22 @@ class Sigma:
         logarithm.detach().copy_(values.squeeze())
 
 
+class ModuleWithSigmas(nn.Module):
+    """Hands every assignment to its `Sigma`; torch would register a Parameter or Buffer itself."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        sigma = getattr(type(self), name, None)
+        if isinstance(sigma, Sigma):
+            sigma.__set__(self, value)
+        else:
+            super().__setattr__(name, value)
+
+
 def _checked_sigma(name: str, sigma: Scales) -> float | tuple[float, ...] | Tensor:
     if isinstance(sigma, (list, tuple)) and any(isinstance(value, Tensor) for value in sigma):
         raise TypeError(f"{name} must be numbers or one tensor in a Module, got a list of tensors")
     values = checked_scales(name, sigma)
-    if isinstance(values, Tensor) and not (values > 0).all():
+    if isinstance(values, Tensor) and not values.is_meta and not (values > 0).all():
         raise ValueError(f"{name} must be positive, got {values.tolist()}")
     return values
 
