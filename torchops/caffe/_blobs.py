@@ -3,7 +3,7 @@
 import math
 import numbers
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,6 +13,11 @@ from torchops.caffe._fields import Options
 from torchops.caffe._fillers import Filler
 from torchops.caffe._layers.base import wide
 from torchops.caffe._spec import LayerSpec
+
+
+class InferredShapes(NamedTuple):
+    blobs: list[Shape]
+    tops: list[Shape]
 
 
 def checked_shape(name: str, shape: Any) -> Shape:

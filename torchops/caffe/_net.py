@@ -14,8 +14,9 @@ from torchops.caffe._assembly import assemble
 from torchops.caffe._description import describe
 from torchops.caffe._execute import Tape, run_modules
 from torchops.caffe._graph import Graph
+from torchops.caffe._layers.base import is_traced
 from torchops.caffe._layers.sources import DummyData
-from torchops.caffe._op import CaffeOp, is_traced
+from torchops.caffe._op import CaffeOp
 
 Path = str | os.PathLike[str]
 

@@ -1,17 +1,18 @@
 """`CaffeOp`: one Caffe layer as a Module."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from torchops import _library
 from torchops._checks import FLOAT_DTYPES, INTEGER_DTYPES, check_integer, check_tensor
-from torchops.caffe import _blobs, _registry
+from torchops.caffe import _blobs, _registered, _registry
+from torchops.caffe._blobs import InferredShapes
 from torchops.caffe._errors import Shape
 from torchops.caffe._fillers import Filler
-from torchops.caffe._layers.base import BUILT_IN, Layer, wide
+from torchops.caffe._layers.base import BUILT_IN, Layer, is_exporting, is_traced, wide
 from torchops.caffe._layers.sources import Input
 from torchops.caffe._spec import LayerSpec, read_layer
 from torchops.caffe._text import unparse
@@ -19,15 +20,6 @@ from torchops.caffe._text import unparse
 _BOTTOM_DTYPES = (*FLOAT_DTYPES, *INTEGER_DTYPES, torch.bool)
 # Rebuilt from the text, so that a pickle names no private class.
 _DERIVED = ("_spec", "_layer", "_factory", "_names", "_stopped", "_fixed_mode", "_checked")
-
-
-class InferredShapes(NamedTuple):
-    blobs: list[Shape]
-    tops: list[Shape]
-
-
-def is_traced() -> bool:
-    return torch.compiler.is_compiling() or torch.jit.is_tracing()
 
 
 def _count(spec: LayerSpec, name: str, given: int | None, in_text: int, default: int) -> int:
@@ -119,10 +111,9 @@ class CaffeOp(nn.Module):
 
     def _declare(self, layer: Layer) -> None:
         self._check_num_weight(len(layer.blob_names))
+        register = self.register_buffer if layer.keeps_statistics else self.register_parameter
         for name in layer.blob_names:
-            (self.register_buffer if layer.keeps_statistics else self.register_parameter)(
-                name, None
-            )
+            register(name, None)
         for name, constant in layer.constants().items():
             self.register_buffer(name, constant.to(self._template), persistent=constant.numel() > 0)
             self._constants.append(name)
@@ -151,7 +142,7 @@ class CaffeOp(nn.Module):
         if not self._is_built():
             return []
         if self._layer is None:
-            return _registry.blobs_of(self.get_submodule("module"))
+            return _registered.blobs_of(self.get_submodule("module"))
         return self._tensors()[: len(self._layer.blob_names)]
 
     def _tensors(self) -> list[Tensor]:
@@ -175,13 +166,10 @@ class CaffeOp(nn.Module):
             tops = self._layer.top_shapes(shapes)
             blobs = self._layer.blobs(shapes)[: len(self._layer.blob_names)]
             return InferredShapes([blob.shape for blob in blobs], tops)
+        trial = self._spec, shapes, self.num_out, self._template
         if self._is_built():
-            return self._tried(self.get_submodule("module"), shapes)
-        try:
-            with torch.device("meta"):
-                return self._tried(self._new_module(shapes), shapes)
-        except Exception:  # it reads values; any other fault shows again just below
-            return self._tried(self._new_module(shapes).to(self._template), shapes)
+            return _registered.shapes_of(self.get_submodule("module"), *trial)
+        return _registered.shapes_without_building(self._factory, *trial)
 
     def _checked_shapes(self, shapes: Sequence[Sequence[int]]) -> list[Shape]:
         checked = [_blobs.checked_shape("a bottom's shape", shape) for shape in shapes]
@@ -191,18 +179,6 @@ class CaffeOp(nn.Module):
     def _check_num_data(self, count: int) -> None:
         if count != self.num_data:
             raise self._spec.error(f"takes {self.num_data} bottom(s), got {count}")
-
-    def _new_module(self, shapes: list[Shape]) -> nn.Module:
-        factory = self._factory or _registry.factory_for(self._spec)
-        if factory is None:
-            raise _registry.unknown_types([self._spec])
-        return _registry.made_by(factory, self._spec, shapes)
-
-    def _tried(self, module: nn.Module, shapes: list[Shape]) -> InferredShapes:
-        result = _registry.try_out(module, shapes, self._template)
-        tops = _registry.tops_of(result, self._spec, self.num_out)
-        blobs = _registry.blobs_of(module)
-        return InferredShapes(*([tuple(t.shape) for t in group] for group in (blobs, tops)))
 
     def build(self, *bottom_shapes: Sequence[int]) -> "CaffeOp":
         """Makes the blobs with Caffe's fillers, or checks those that it has. Returns ``self``."""
@@ -242,15 +218,10 @@ class CaffeOp(nn.Module):
                 setattr(self, name, blob if is_statistic else nn.Parameter(blob, learns))
 
     def _build_module(self, shapes: list[Shape], like: Tensor) -> None:
-        module = self._new_module(shapes).to(like).train(self.training)
-        blobs = _registry.blobs_of(module)
+        module = _registered.made_by(self._factory, self._spec, shapes)
+        blobs = _registered.blobs_of(module.to(like).train(self.training))
         self._check_num_weight(len(blobs))
-        fillers = _blobs.fillers_in_text(self._spec, [tuple(blob.shape) for blob in blobs])
-        for index, blob in enumerate(blobs):
-            if fillers:
-                fillers[index](blob)
-            if self._spec.param(index).lr_mult == 0:
-                blob.requires_grad_(False)
+        _registered.follow_text(self._spec, blobs)
         if self._pending:
             module.load_state_dict(self._pending)
         self.module, self._pending = module, {}
@@ -288,7 +259,7 @@ class CaffeOp(nn.Module):
 
     def _cast(self, bottoms: Sequence[Tensor]) -> Sequence[Tensor]:
         if not self._is_built():
-            if torch.compiler.is_exporting() or torch.jit.is_tracing():
+            if is_exporting():
                 raise RuntimeError(f"{self._spec} must be built before it is exported")
             return torch.compiler.disable(self._ready)(bottoms)  # type: ignore[no-any-return]
         if self._layer is None:
@@ -317,7 +288,7 @@ class CaffeOp(nn.Module):
         if self._stopped:
             bottoms = [b.detach() if i in self._stopped else b for i, b in enumerate(bottoms)]
         if self._layer is None:
-            return _registry.tops_of(self.module(*bottoms), self._spec, self.num_out)
+            return _registered.tops_of(self.module(*bottoms), self._spec, self.num_out)
         return self._layer.forward(bottoms, self._tensors(), self._is_training())
 
     def _is_training(self) -> bool:
@@ -327,11 +298,8 @@ class CaffeOp(nn.Module):
         def never_to_half(tensor: Tensor) -> Tensor:
             # BatchNorm's sums are a thousand times its statistics, which overflows float16.
             moved = fn(tensor)
-            return (
-                moved
-                if moved.dtype == wide(moved.dtype)
-                else tensor.to(moved.device, torch.float32)
-            )
+            is_half = moved.dtype != wide(moved.dtype)
+            return tensor.to(moved.device, torch.float32) if is_half else moved
 
         self._template, self._checked = fn(self._template), None
         is_statistic = self._layer is not None and self._layer.keeps_statistics

@@ -1,11 +1,9 @@
 """Which code serves a layer: a user's factory, or one of the built-in types."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from torchops.caffe._errors import CaffeError, Shape
 from torchops.caffe._fields import suggestion
@@ -107,56 +105,3 @@ def unknown_types(specs: Sequence[LayerSpec]) -> CaffeError:
         f"unknown layer type{'s' * (len(listed) > 1)}: {', '.join(listed)}. "
         f"Supply {'each' if len(listed) > 1 else 'it'} with torchops.caffe.register_layer{hint}"
     )
-
-
-def made_by(factory: Factory, spec: LayerSpec, shapes: Sequence[Shape]) -> nn.Module:
-    module = factory(spec.as_mapping(), list(shapes))
-    if not isinstance(module, nn.Module):
-        raise TypeError(f"{spec}: its factory must return a Module, got {type(module).__name__}")
-    if any(map(nn.parameter.is_lazy, [*module.parameters(), *module.buffers()])):
-        with _evaluating(module):
-            module(*map(torch.zeros, shapes))
-    return module
-
-
-def blobs_of(module: nn.Module) -> list[Tensor]:
-    listed: Any = getattr(module, "blobs", None)
-    if listed is not None:
-        return list(listed)
-    saved = module.state_dict(keep_vars=True)
-    buffers = [b for name, b in module.named_buffers() if name in saved and b.is_floating_point()]
-    return [*module.parameters(), *buffers]
-
-
-def tops_of(result: object, spec: LayerSpec, count: int) -> Sequence[Tensor]:
-    tops = () if result is None else (result,) if isinstance(result, Tensor) else result
-    if not isinstance(tops, (tuple, list)) or not all(isinstance(top, Tensor) for top in tops):
-        raise TypeError(f"{spec}: its module must return tensors, got {type(result).__name__}")
-    if len(tops) != count:
-        raise spec.error(f"has {count} top(s), but its module returned {len(tops)}")
-    return tops
-
-
-def try_out(module: nn.Module, shapes: Sequence[Shape], like: Tensor) -> Any:
-    """The module's result for bottoms of these shapes: on the meta device, or else on zeros."""
-    named = [*module.named_parameters(), *module.named_buffers()]
-    with _evaluating(module):
-        try:
-            shadows = {name: tensor.to("meta") for name, tensor in named}
-            bottoms = tuple(like.new_empty(shape, device="meta") for shape in shapes)
-            return torch.func.functional_call(module, shadows, bottoms)
-        except Exception:  # it reads values; any other fault shows again just below
-            return module(*[like.new_zeros(shape) for shape in shapes])
-
-
-@contextlib.contextmanager
-def _evaluating(module: nn.Module) -> Iterator[None]:
-    """So that a trial call records no graph and updates no statistics."""
-    modes = [(part, part.training) for part in module.modules()]
-    module.eval()
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        for part, training in modes:
-            part.training = training

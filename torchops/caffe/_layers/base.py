@@ -152,6 +152,10 @@ def built_in(name: str) -> Callable[[LayerClass], LayerClass]:
     return enter
 
 
+def is_traced() -> bool:
+    return torch.compiler.is_compiling() or torch.jit.is_tracing()
+
+
 def is_exporting() -> bool:
     """Whether a graph is being recorded for a runtime that lacks our kernels."""
     return torch.compiler.is_exporting() or torch.jit.is_tracing()
