@@ -27,17 +27,8 @@ INSTRUCTION_SETS = ["baseline", "avx2", "avx512"]
 
 def run_tests(arguments: list[str], **variables: str) -> str:
     """pytest's count of the tests that passed."""
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        "--tb=short",
-        "-p",
-        "no:cacheprovider",
-        *arguments,
-    ]
-    output = run(command, ROOT, os.environ | variables)
+    pytest = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
+    output = run([*pytest, *arguments], ROOT, os.environ | variables)
     if passed := re.search(r"\d+ passed", output):
         return passed[0]
     raise Failed(f"no test passed:\n{output}")
@@ -55,8 +46,9 @@ def include_flags() -> list[str]:
 def clang() -> str:
     """The real build, and the kernels' tests on each library that this CPU can run."""
     compiler, folder = need("clang++", "Debian's clang"), BUILD / "clang"
-    build = [sys.executable, "setup.py", "build_ext", "--build-lib", folder, "--build-temp", folder]
-    run(list(map(str, build)), ROOT, os.environ | {"CXX": compiler, "TORCHOPS_CUDA": "0"})
+    folders = ["--build-lib", str(folder), "--build-temp", str(folder)]
+    build = [sys.executable, "setup.py", "build_ext", *folders]
+    run(build, ROOT, os.environ | {"CXX": compiler, "TORCHOPS_CUDA": "0"})
     record = json.loads((folder / "torchops" / "_build.json").read_text())
     expect(record["libraries"], f"nothing was built: {record['no_cpu_reason']}")
     script = "import torch; print(torch.backends.cpu.get_cpu_capability().lower())"

@@ -17,7 +17,7 @@ from tools.native_build import (
     SOURCES,
     BuildError,
     Ninja,
-    cuda_library_sources,
+    library_sources,
     torch_folder,
 )
 
@@ -91,7 +91,7 @@ def compile_sources(source_root: Path, folder: Path) -> list[Kernel]:
     ninja = Ninja(folder)
     command = ["nvcc", *FLAGS, f"-I{source_root}", "-isystem", str(torch_folder() / "include")]
     logs = []
-    for source in cuda_library_sources(source_root):
+    for source in library_sources(source_root, "cuda"):
         name = str(source.relative_to(source_root))
         logs.append(folder / f"{name}.log")
         ninja.compile(source, name, command, log=logs[-1])

@@ -18,7 +18,7 @@ from tools.native_build import (
     SOURCES,
     BuildError,
     Ninja,
-    cuda_library_sources,
+    library_sources,
     torch_folder,
 )
 
@@ -55,7 +55,7 @@ def compile_source(ninja: Ninja, source: Path, name: str, source_root: Path = SO
 def compile_sources(ninja: Ninja) -> dict[str, Path]:
     """The object of each source, by its path in csrc."""
     # Kernels last: of the copies of an inline function, host code should get an unchecked one.
-    sources = sorted(cuda_library_sources(SOURCES), key=lambda path: path.suffix == ".cu")
+    sources = sorted(library_sources(SOURCES, "cuda"), key=lambda path: path.suffix == ".cu")
     names = [str(source.relative_to(SOURCES)) for source in sources]
     return {name: compile_source(ninja, SOURCES / name, name) for name in names}
 

@@ -33,10 +33,6 @@ def library_sources(source_root: Path, device: str) -> list[Path]:
     return sorted(path for pattern in patterns for path in source_root.glob(pattern))
 
 
-def cuda_library_sources(source_root: Path) -> list[Path]:
-    return library_sources(source_root, "cuda")
-
-
 def torch_folder() -> Path:
     """Found without importing torch, which would take longer than most rebuilds."""
     spec = importlib.util.find_spec("torch")

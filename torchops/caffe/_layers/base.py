@@ -6,7 +6,7 @@ before `blobs` or `forward` see them.
 
 import math
 from collections.abc import Callable, Container, Mapping, Sequence
-from typing import ClassVar, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -113,6 +113,16 @@ class Layer:
         for name in names:
             given = getattr(self.options, name) not in (None, [])
             self.require(given, f"needs {name} in {next(iter(self.blocks))}")
+
+    def pair(self, name: str, stem: str) -> Any:
+        """Height and width, from one field or from `<stem>_h` and `<stem>_w`; None without."""
+        both = getattr(self.options, name)
+        pair = getattr(self.options, f"{stem}_h"), getattr(self.options, f"{stem}_w")
+        if pair == (None, None):
+            return None if both is None else (both, both)
+        self.require(both is None, f"takes {name}, or {stem}_h and {stem}_w, but not both")
+        self.require(None not in pair, f"needs both {stem}_h and {stem}_w")
+        return pair
 
     def axis(self, axis: int, shape: Shape) -> int:
         fits = -len(shape) <= axis < len(shape)

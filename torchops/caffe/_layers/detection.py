@@ -45,6 +45,7 @@ class PriorBox(Layer):
         paired = paired and all(map(float.__lt__, options.min_size, options.max_size))
         self.require(paired, "needs a larger max_size for each min_size, or none")
         self.image_size, self.steps = self.pair("img_size", "img"), self.pair("step", "step")
+        self.require(all(step > 0 for step in self.steps or ()), "step must be positive each way")
 
         ratios = [1.0]
         for ratio in options.aspect_ratio:
@@ -57,21 +58,6 @@ class PriorBox(Layer):
             boxes = [(side, side) for side in sides]
             boxes += [(size * math.sqrt(r), size / math.sqrt(r)) for r in ratios[1:]]
             self.corners += [[-w / 2, -h / 2, w / 2, h / 2] for w, h in boxes]
-
-    def pair(self, name: str, stem: str) -> Any:
-        """Height and width, or None."""
-        both = getattr(self.options, name)
-        pair = getattr(self.options, f"{stem}_h"), getattr(self.options, f"{stem}_w")
-        if pair == (None, None):
-            if both is None:
-                return None
-            pair = both, both
-        else:
-            self.require(both is None, f"takes {name}, or {stem}_h and {stem}_w, but not both")
-        self.require(
-            all(n is not None and n > 0 for n in pair), f"{name} must be positive each way"
-        )
-        return pair
 
     def top_shapes(self, shapes: Shapes) -> list[Shape]:
         for shape in shapes:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from torchops import _library
 from torchops.caffe._binary import load_blob
 from torchops.caffe._errors import Shape
 from torchops.caffe._fields import enum, flag, integer, positive, real, repeated, string
@@ -84,9 +85,8 @@ class _Loss(_Scoring):
 
     def forward(self, bottoms: Tensors, blobs: Tensors, training: bool) -> Tensors:
         dtype = bottoms[0].dtype
-        autocasts = not bottoms[0].is_meta and torch.is_autocast_enabled(bottoms[0].device.type)
         loss = self.loss(bottoms, blobs)
-        tops = [loss if autocasts else loss.to(dtype)]
+        tops = [loss if _library.autocasts(bottoms[0]) else loss.to(dtype)]
         if self.num_tops == 2:
             tops.append(portable_softmax(bottoms[0], self.options.axis))
         return tops

@@ -155,8 +155,8 @@ class Pooling(Layer):
 
     def setup(self) -> None:
         options = self.options
-        kernel = self.pair("kernel_size", "kernel", 0)
-        stride, pad = self.pair("stride", "stride", 1), self.pair("pad", "pad", 0)
+        kernel = self.pair("kernel_size", "kernel") or (0, 0)
+        stride, pad = self.pair("stride", "stride") or (1, 1), self.pair("pad", "pad") or (0, 0)
         if options.global_pooling:
             self.require(not any(kernel), "global_pooling takes no kernel size")
             self.require(
@@ -173,15 +173,6 @@ class Pooling(Layer):
         self.is_native = self.pool.method == "MAX" and self.pool.torch_agrees(exporting=True)
         self.has_few_slices = 1 < min(kernel) <= max(kernel) <= _MAX_SLICES
         self.top_counts = (1, 2 if options.pool == "MAX" else 1)
-
-    def pair(self, name: str, stem: str, default: int) -> tuple[int, int]:
-        both = getattr(self.options, name)
-        height, width = getattr(self.options, f"{stem}_h"), getattr(self.options, f"{stem}_w")
-        if height is None and width is None:
-            return (default, default) if both is None else (both, both)
-        self.require(both is None, f"takes {name}, or {stem}_h and {stem}_w, but not both")
-        self.require(None not in (height, width), f"needs both {stem}_h and {stem}_w")
-        return height, width
 
     def top_shapes(self, shapes: Shapes) -> list[Shape]:
         shape = shapes[0]
