@@ -6,6 +6,7 @@ import pickle
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import parametrizations, prune
 
 from tests.caffe.golden import FIXTURES, assert_close, conv, dense, inputs, layer, net_files
 from torchops.caffe import CaffeError, CaffeLoss, CaffeNet, CaffeOp, load
@@ -173,6 +174,29 @@ def test_training_follows_the_multipliers(spelling):
     assert_close(weight, before["fc"][0] - 0.2 * weight.grad)
     assert_close(last, before["score"][0] * 0.95 - 0.1 * last.grad)
     assert not bias.requires_grad
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm.*deprecated")
+@pytest.mark.parametrize(
+    "rewrite",
+    [
+        parametrizations.weight_norm,
+        parametrizations.spectral_norm,
+        nn.utils.weight_norm,
+        nn.utils.spectral_norm,
+        lambda op: prune.l1_unstructured(op, "weight", 0.5),
+    ],
+)
+def test_the_multipliers_reach_what_a_weight_is_computed_from(rewrite):
+    net = trainer(phase="train")
+    op = net.layers["fc"]
+    rewrite(op)
+    before = {p: p.detach().clone() for p in op.parameters() if p.requires_grad}
+    net.total_loss(net(torch.randn(8, 4), torch.ones(8))).backward()
+    torch.optim.SGD(net.param_groups(lr=0.1, weight_decay=0.5)).step()
+    assert before
+    for parameter, value in before.items():
+        assert_close(parameter, value - 0.2 * parameter.grad)
 
 
 SHARING = (

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from torchops._checks import check_choice, check_integer, check_number, check_tensor
-from torchops.caffe import _binary, _blobs, _registry, _saving, _text, _weights
+from torchops.caffe import _binary, _blobs, _param_groups, _registry, _saving, _text, _weights
 from torchops.caffe._assembly import assemble
 from torchops.caffe._description import describe
 from torchops.caffe._execute import Tape, run_modules
@@ -278,20 +278,8 @@ class CaffeNet(nn.Module):
 
     def param_groups(self, lr: float, weight_decay: float = 0.0) -> list[dict[str, Any]]:
         """An optimizer's groups, with the text's ``lr_mult`` and ``decay_mult`` applied."""
-        bases = check_number("lr", lr), check_number("weight_decay", weight_decay)
-        stated: dict[tuple[int, int], float] = {}
-        for op in self._ops():
-            for index, param in enumerate(op._spec.params[: len(op.blobs)]):
-                blob = getattr(*_weights.holder(op, index))
-                for which, multiplier in enumerate((param.lr_mult, param.decay_mult)):
-                    if multiplier is not None:
-                        stated[id(blob), which] = multiplier
-        groups: dict[tuple[float, ...], list[Tensor]] = {}
-        for blob in self.parameters():
-            if blob.requires_grad:
-                rates = tuple(base * stated.get((id(blob), i), 1.0) for i, base in enumerate(bases))
-                groups.setdefault(rates, []).append(blob)
-        return [{"params": blobs, "lr": r[0], "weight_decay": r[1]} for r, blobs in groups.items()]
+        rates = check_number("lr", lr), check_number("weight_decay", weight_decay)
+        return _param_groups.param_groups(self._ops(), self.parameters(), *rates)
 
     def save_caffemodel(self, path: Path) -> None:
         """Writes the blobs as float32, for Caffe, OpenCV or :func:`load` to read with the text."""
