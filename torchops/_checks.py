@@ -1,6 +1,7 @@
 """Argument checks whose errors name the argument, what was expected and what came."""
 
 import numbers
+import os
 from collections.abc import Sequence
 
 import torch
@@ -57,6 +58,12 @@ def check_number(name: str, value: object) -> float:
     if not isinstance(value, (float, int, numbers.Real)):
         raise TypeError(f"{name} must be a number, got {type(value).__name__}")
     return float(value)
+
+
+def check_path(name: str, value: object) -> str:
+    if not isinstance(value, (str, os.PathLike)):
+        raise TypeError(f"{name} must be a path, got {type(value).__name__}")
+    return os.fsdecode(value)
 
 
 def check_callable(name: str, value: object) -> None:

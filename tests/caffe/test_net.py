@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 
 from tests.caffe.golden import FIXTURES, assert_close, conv, dense, inputs, layer, net_files
-from torchops.caffe import CaffeError, CaffeLoss, CaffeNet, CaffeOp, load
+from torchops.caffe import CaffeError, CaffeLoss, CaffeNet, CaffeOp, load, load_blob
 
 TRAINER = (
     layer(
@@ -67,6 +67,10 @@ def test_run_goes_from_and_to_inner_blobs():
         (lambda x: CaffeNet(TRAINER, input_shapes={"data": 3}), TypeError, "sequence of integers"),
         (lambda x: load(TRAINER), ValueError, "must be a path"),
         (lambda x: load(3), TypeError, "must be a path"),
+        (lambda x: trainer(stages=[1]), TypeError, "stages must be a sequence of strings, got int"),
+        (lambda x: trainer().run({"data": x}, 3), TypeError, "outputs must be a sequence of str"),
+        (lambda x: trainer(phase="train").total_loss(x), TypeError, "outputs must be a mapping"),
+        (lambda x: load_blob(3), TypeError, "path must be a path, got int"),
         (lambda x: load("no such file"), FileNotFoundError, "no such file"),
     ],
 )

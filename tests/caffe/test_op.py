@@ -60,6 +60,8 @@ def test_mistakes_in_a_call():
         op([1.0])
     with pytest.raises(TypeError, match="sequence of integers, got a Tensor"):
         op.build(x)
+    with pytest.raises(CaffeError, match="a bottom is empty"):
+        CaffeOp('type: "Interp"', 2)(torch.ones(1, 1, 2, 2), torch.ones(1, 1, 0, 2))
     with pytest.raises(CaffeError, match="bottoms of one shape"):
         CaffeOp('type: "Eltwise"', 2)(x, x[:, :1])
     with pytest.raises(TypeError, match=r"bottom 2 of RNN.*float32, got torch\.float64"):

@@ -13,6 +13,7 @@ from typing import BinaryIO, NamedTuple
 import torch
 from torch import Tensor
 
+from torchops._checks import check_path
 from torchops.caffe._errors import (
     MAX_AXES,
     MAX_BINARY_BYTES,
@@ -251,6 +252,7 @@ def load_blob(path: str | os.PathLike[str]) -> Tensor:
     Raises:
         CaffeError: the file is truncated, or is not a blob.
         OSError: it cannot be opened.
+        TypeError: ``path`` is not a path.
 
     Example:
         >>> import pathlib, struct, tempfile
@@ -260,8 +262,9 @@ def load_blob(path: str | os.PathLike[str]) -> Tensor:
         ...     torchops.caffe.load_blob(path)
         tensor([104., 117.])
     """
-    with open(os.fspath(path), "rb") as file:
-        reader = Reader(file, os.fspath(path))
+    source = check_path("path", path)
+    with open(source, "rb") as file:
+        reader = Reader(file, source)
         blob = reader.blob(0, reader.size)
         tensor = torch.empty(blob.shape, dtype=torch.float32)
         reader.read_into(blob, tensor)

@@ -3,12 +3,12 @@
 import contextlib
 import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
-from torchops._checks import check_choice, check_integer, check_number, check_tensor
+from torchops._checks import check_choice, check_integer, check_number, check_path, check_tensor
 from torchops.caffe import _binary, _blobs, _param_groups, _registry, _saving, _text, _weights
 from torchops.caffe._assembly import assemble
 from torchops.caffe._description import describe
@@ -64,7 +64,7 @@ def load(
         >>> net(torch.zeros(1, 2))
         {'prob': tensor([[0.5000, 0.5000]])}
     """
-    source = _checked_path("prototxt", prototxt)
+    source = check_path("prototxt", prototxt)
     if "{" in source and not os.path.exists(source) and ("\n" in source or '"' in source):
         raise ValueError("prototxt must be a path, got a net's text; CaffeNet(text) takes that")
     net = CaffeNet.__new__(CaffeNet)
@@ -73,20 +73,18 @@ def load(
     return net
 
 
-def _checked_path(name: str, path: Path) -> str:
-    if not isinstance(path, (str, os.PathLike)):
-        raise TypeError(f"{name} must be a path, got {type(path).__name__}")
-    return os.fsdecode(path)
-
-
 def _checked_mapping(name: str, value: Mapping[str, Any] | None) -> Mapping[str, Any]:
     if value is not None and not isinstance(value, Mapping):
         raise TypeError(f"{name} must be a mapping by name, got {type(value).__name__}")
     return value or {}
 
 
-def _as_names(value: Sequence[str]) -> tuple[str, ...]:
-    return (value,) if isinstance(value, str) else tuple(value)
+def _checked_names(name: str, value: Sequence[str]) -> tuple[str, ...]:
+    names = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+    for item in names:
+        if not isinstance(item, str):
+            raise TypeError(f"{name} must be a sequence of strings, got {type(item).__name__}")
+    return names
 
 
 class CaffeNet(nn.Module):
@@ -160,13 +158,15 @@ class CaffeNet(nn.Module):
         }
         level = None if level is None else check_integer("level", level)
         message = _text.parse(text, source, _checked_mapping("variables", variables))
-        description = describe(message, source, phase, _as_names(stages), level, given)
+        description = describe(
+            message, source, phase, _checked_names("stages", stages), level, given
+        )
         assembly = assemble(description, crop)
         self._shared = _weights.shared_blobs(assembly.ops, assembly.needs)
         with contextlib.ExitStack() as stack:
             reader = None
             if caffemodel is not None:
-                path = _checked_path("caffemodel", caffemodel)
+                path = check_path("caffemodel", caffemodel)
                 reader = _binary.Reader(stack.enter_context(open(path, "rb")), path)
             remarks = _weights.fill(assembly.ops, assembly.needs, self._shared, reader)
 
@@ -243,7 +243,7 @@ class CaffeNet(nn.Module):
         values, except that a net's input is given as the first.
         """
         names = tuple(inputs if type(inputs) is dict else _checked_mapping("inputs", inputs))
-        wanted = None if outputs is None else _as_names(outputs)
+        wanted = None if outputs is None else _checked_names("outputs", outputs)
         layers = self.layers
         tape = None if is_traced() else self._tape(names, wanted, layers)
         plan = self._graph.plan(names, wanted) if tape is None else tape.plan
@@ -270,7 +270,7 @@ class CaffeNet(nn.Module):
 
     def total_loss(self, outputs: Mapping[str, Tensor]) -> Tensor:
         """Caffe's objective: a call's ``outputs``, summed with :attr:`loss_weights`."""
-        weights = self._graph.loss_weights
+        weights, outputs = self._graph.loss_weights, _checked_mapping("outputs", outputs)
         if not weights or any(name not in outputs for name in weights):
             raise ValueError(f"the net's losses are {list(weights)}, got {list(outputs)}")
         terms = [outputs[name].sum() * weight for name, weight in weights.items()]
@@ -290,7 +290,7 @@ class CaffeNet(nn.Module):
                 layers.append((spec.name, _registry.built_in_name(spec) or spec.type, layer.blobs))
             elif layer.state_dict():
                 raise ValueError(f"layers[{key!r}] has weights, but is not a CaffeOp")
-        _saving.save(_checked_path("path", path), layers)
+        _saving.save(check_path("path", path), layers)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         # Torch moves a buffer once for each module that holds it, which would end the sharing.
