@@ -16,7 +16,7 @@ from torchops.lattice._multilinear import apply_kernel
 from torchops.lattice._position_rules import ExactRule, FirstOrderOnly, Side, SmoothRule
 from torchops.lattice._route import FOR_BACKWARD, FilterCall
 
-_TENSOR_ARGUMENTS = 10
+_TENSOR_ARGUMENTS = FilterCall._fields.index("has_query")
 
 
 def _append_channel(values: Tensor, fill: float) -> Tensor:
@@ -33,7 +33,8 @@ class _Composed:
         self.call = call
         self.is_smooth = call.smooth and call.source_pos is not None
         # The smooth rule subtracts filtered positions, so it needs all of their precision.
-        self.dtype = compute_dtype(call.source_weights, *(call[1:3] if self.is_smooth else ()))
+        filtered = (call.source_pos, call.target_pos) if self.is_smooth else ()
+        self.dtype = compute_dtype(call.source_weights, *filtered)
         self.source = Side(
             call.source_pos, call.source_ranks, _geometry.presence(call.source_weights)
         )

@@ -46,6 +46,9 @@ def plan_call(
         target = query, structure.query_ranks, structure.query_weights.to(dtype)
         if transpose:
             source, target = target, source
+    if scale is None:
+        scale = _geometry.gaussian_scale(int(structure.ranks.shape[1]))
+    channels_last = bool(data.shape[1] > 1 and data.stride(1) == 1 and not data.is_contiguous())
     return FilterCall(
         data,
         source[0],
@@ -59,9 +62,9 @@ def plan_call(
         structure.schedule,
         has_query,
         bool(transpose),
-        _geometry.gaussian_scale(int(structure.ranks.shape[1])) if scale is None else scale,
+        scale,
         bool(normalize),
-        bool(data.shape[1] > 1 and data.stride(1) == 1 and not data.is_contiguous()),
+        channels_last,
         smooth,
         keep_tables,
     )
@@ -112,8 +115,7 @@ class Lattice:
         self._query = None if self._query is None else self._query.clone()
 
     def __getstate__(self) -> dict[str, Any]:
-        if type(self) is TransientLattice or self._pos is None:
-            raise TypeError("this lattice does not keep its positions, so it cannot be copied")
+        assert self._pos is not None
         # Only the kernels that built a lattice can read it, so it is stored as its arguments.
         if self._masks is None:
             # Kept, as a spawned process gets a handle to their memory, and opens it later.
@@ -210,3 +212,6 @@ class TransientLattice(Lattice):
         self._build(pos, **options)
         if not (_library.needs_function(self._pos, self._query) or torch.compiler.is_compiling()):
             self._pos = self._query = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        raise TypeError("this lattice does not keep its positions, so it cannot be copied")

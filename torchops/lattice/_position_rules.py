@@ -52,11 +52,17 @@ class ExactRule:
         gradient = target_weight_gradient(cotangent, data, self.route)
         return _geometry.position_gradient(gradient, self.target.ranks)
 
-    def tangent(self, data: Tensor, *tangents: Tensor | None) -> Tensor:
+    def tangent(
+        self,
+        data: Tensor,
+        of_data: Tensor | None,
+        of_source: Tensor | None,
+        of_target: Tensor | None,
+    ) -> Tensor:
         """Along tangents of the data, the source's positions and the target's."""
-        source_change = self._change(tangents[1], self.source, data.dtype)
-        target_change = self._change(tangents[2], self.target, data.dtype)
-        return kernel_tangent(data, self.route, tangents[0], source_change, target_change)
+        source_change = self._change(of_source, self.source, data.dtype)
+        target_change = self._change(of_target, self.target, data.dtype)
+        return kernel_tangent(data, self.route, of_data, source_change, target_change)
 
 
 class SmoothRule:
@@ -112,18 +118,24 @@ class SmoothRule:
     def target_gradient(self, cotangent: Tensor, data: Tensor) -> Tensor:
         return self._gradient(cotangent, data, self.route, self.source_axes, self.target_axes)
 
-    def tangent(self, data: Tensor, *tangents: Tensor | None) -> Tensor:
+    def tangent(
+        self,
+        data: Tensor,
+        of_data: Tensor | None,
+        of_source: Tensor | None,
+        of_target: Tensor | None,
+    ) -> Tensor:
         route = self.route
         filtered = apply_kernel(data, route)
         total = torch.zeros_like(filtered)
-        if tangents[0] is not None:
-            total = apply_kernel(tangents[0], route)
+        if of_data is not None:
+            total = apply_kernel(of_data, route)
         for axis, (p, q) in enumerate(zip(self.source_axes, self.target_axes, strict=True)):
-            if tangents[1] is not None:
-                moved = self.source.keep(tangents[1][:, axis, None]).to(data.dtype) * data
+            if of_source is not None:
+                moved = self.source.keep(of_source[:, axis, None]).to(data.dtype) * data
                 total = total + q * apply_kernel(moved, route) - apply_kernel(p * moved, route)
-            if tangents[2] is not None:
-                step = self.target.keep(tangents[2][:, axis, None]).to(data.dtype)
+            if of_target is not None:
+                step = self.target.keep(of_target[:, axis, None]).to(data.dtype)
                 total = total + step * (apply_kernel(p * data, route) - q * filtered)
         return total
 
