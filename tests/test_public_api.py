@@ -37,7 +37,8 @@ def test_docstring_examples(name):
     siblings = public_api.exports(name.rpartition(".")[0])
     scope = {"np": np, "torch": torch, "torchops": torchops, **siblings}
     runner = doctest.DocTestRunner(optionflags=doctest.NORMALIZE_WHITESPACE | doctest.ELLIPSIS)
-    for example in doctest.DocTestFinder().find(NAMES[name], name, globs=scope):
+    # Without a module, as the methods of a class that names its public one would be passed over.
+    for example in doctest.DocTestFinder().find(NAMES[name], name, module=False, globs=scope):
         runner.run(example)
     assert runner.tries > 0
     assert runner.failures == 0

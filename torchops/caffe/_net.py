@@ -48,6 +48,9 @@ def load(
         input_shapes: shapes by blob name, for data layers, or in place of the declared ones.
         stages, level: the rest of the state that ``include`` and ``exclude`` rules test.
 
+    Returns:
+        A :class:`CaffeNet` with all its blobs built.
+
     Raises:
         CaffeError: a file is malformed or over a limit, a layer type or field is unknown, the
             layers do not connect, or a blob has the wrong shape.
@@ -56,10 +59,11 @@ def load(
 
     Example:
         >>> import pathlib, tempfile
+        >>> text = 'input: "data" input_shape { dim: [1, 2] } '
+        >>> text += 'layer { type: "Softmax" bottom: "data" top: "prob" }'
         >>> with tempfile.TemporaryDirectory() as folder:
         ...     path = pathlib.Path(folder, "deploy.prototxt")
-        ...     _ = path.write_text('input: "data" input_shape { dim: [1, 2] } '
-        ...                         'layer { type: "Softmax" bottom: "data" top: "prob" }')
+        ...     _ = path.write_text(text)
         ...     net = torchops.caffe.load(path)
         >>> net(torch.zeros(1, 2))
         {'prob': tensor([[0.5000, 0.5000]])}
@@ -101,11 +105,12 @@ class CaffeNet(nn.Module):
         blob_shapes: the shape of every blob for those inputs.
 
     Example:
-        >>> net = torchops.caffe.CaffeNet('''
-        ...     layer { type: "Input" top: "data" input_param { shape { dim: [1, 3, 8, 8] } } }
-        ...     layer { name: "conv" type: "Convolution" bottom: "data" top: "conv"
-        ...             convolution_param { num_output: 4 kernel_size: 3 } }
-        ...     layer { name: "prob" type: "Softmax" bottom: "conv" top: "prob" }''')
+        >>> net = torchops.caffe.CaffeNet(
+        ...     'layer { type: "Input" top: "data" input_param { shape { dim: [1, 3, 8, 8] } } }'
+        ...     'layer { name: "conv" type: "Convolution" bottom: "data" top: "conv"'
+        ...     "        convolution_param { num_output: 4 kernel_size: 3 } }"
+        ...     'layer { name: "prob" type: "Softmax" bottom: "conv" top: "prob" }'
+        ... )
         >>> net(torch.randn(2, 3, 16, 12))["prob"].shape, list(net.state_dict())
         (torch.Size([2, 4, 14, 10]), ['layers.conv.weight', 'layers.conv.bias'])
     """
@@ -241,6 +246,22 @@ class CaffeNet(nn.Module):
 
         Both may name inner blobs. Where layers work in place, a name means the last of its
         values, except that a net's input is given as the first.
+
+        Returns:
+            ``{name: tensor}`` for ``outputs``, which are :attr:`output_names` by default.
+
+        Raises:
+            ValueError: a name is not a blob's, or an input that is needed is missing.
+            CaffeError, TypeError, IndexError: as a call of :class:`CaffeOp` does.
+
+        Example:
+            >>> net = torchops.caffe.CaffeNet(
+            ...     'input: "data" input_shape { dim: [1, 2] }'
+            ...     'layer { type: "ReLU" bottom: "data" top: "score" }'
+            ...     'layer { type: "Softmax" bottom: "score" top: "prob" }'
+            ... )
+            >>> net.run({"data": torch.tensor([[-1.0, 2.0]])}, ["score"])
+            {'score': tensor([[0., 2.]])}
         """
         names = tuple(inputs if type(inputs) is dict else _checked_mapping("inputs", inputs))
         wanted = None if outputs is None else _checked_names("outputs", outputs)
@@ -269,7 +290,19 @@ class CaffeNet(nn.Module):
         return tape
 
     def total_loss(self, outputs: Mapping[str, Tensor]) -> Tensor:
-        """Caffe's objective: a call's ``outputs``, summed with :attr:`loss_weights`."""
+        """Caffe's objective, a scalar: a call's ``outputs``, summed with :attr:`loss_weights`.
+
+        Raises:
+            ValueError: the net has no loss, or ``outputs`` lacks one.
+
+        Example:
+            >>> net = torchops.caffe.CaffeNet(
+            ...     'input: "data" input_shape { dim: [1, 2] }'
+            ...     'layer { type: "AbsVal" bottom: "data" top: "size" loss_weight: 0.5 }'
+            ... )
+            >>> net.total_loss(net(torch.tensor([[-1.0, 2.0]])))
+            tensor(1.5000)
+        """
         weights, outputs = self._graph.loss_weights, _checked_mapping("outputs", outputs)
         if not weights or any(name not in outputs for name in weights):
             raise ValueError(f"the net's losses are {list(weights)}, got {list(outputs)}")
@@ -277,12 +310,29 @@ class CaffeNet(nn.Module):
         return sum(terms[1:], terms[0])
 
     def param_groups(self, lr: float, weight_decay: float = 0.0) -> list[dict[str, Any]]:
-        """An optimizer's groups, with the text's ``lr_mult`` and ``decay_mult`` applied."""
+        """An optimizer's groups, with the text's ``lr_mult`` and ``decay_mult`` applied.
+
+        Raises:
+            TypeError: ``lr`` or ``weight_decay`` is not a number.
+
+        Example:
+            >>> net = torchops.caffe.CaffeNet(
+            ...     'input: "data" input_shape { dim: [1, 2] }'
+            ...     'layer { type: "Bias" bottom: "data" top: "sum" param { lr_mult: 2 } }'
+            ... )
+            >>> torch.optim.SGD(net.param_groups(lr=0.1)).param_groups[0]["lr"]
+            0.2
+        """
         rates = check_number("lr", lr), check_number("weight_decay", weight_decay)
         return _param_groups.param_groups(self._ops(), self.parameters(), *rates)
 
     def save_caffemodel(self, path: Path) -> None:
-        """Writes the blobs as float32, for Caffe, OpenCV or :func:`load` to read with the text."""
+        """Writes the blobs as float32, for Caffe, OpenCV or :func:`load` to read with the text.
+
+        Raises:
+            ValueError: a layer has been replaced by another kind of Module, which has weights.
+            OSError: the file cannot be written. An older one then stays as it was.
+        """
         layers = []
         for key, layer in self.layers.items():
             if isinstance(layer, CaffeOp):

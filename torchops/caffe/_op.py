@@ -160,6 +160,10 @@ class CaffeOp(nn.Module):
         """Returns ``.blobs`` and ``.tops``, lists of shapes, and allocates nothing.
 
         A registered layer is tried on the meta device, or on zeros if it reads values.
+
+        Raises:
+            CaffeError: the bottoms' number or shapes do not suit the layer.
+            TypeError, ValueError: a shape is not a sequence of sizes.
         """
         shapes = self._checked_shapes(bottom_shapes)
         if self._layer is not None:
@@ -181,7 +185,16 @@ class CaffeOp(nn.Module):
             raise self._spec.error(f"takes {self.num_data} bottom(s), got {count}")
 
     def build(self, *bottom_shapes: Sequence[int]) -> "CaffeOp":
-        """Makes the blobs with Caffe's fillers, or checks those that it has. Returns ``self``."""
+        """Makes the blobs with Caffe's fillers, or checks those that it has. Returns ``self``.
+
+        It raises as :meth:`infer_shapes` does, and ``CaffeError`` if its blobs do not fit the
+        shapes, or new ones would be over a limit.
+
+        Example:
+            >>> op = torchops.caffe.CaffeOp('type: "PReLU"').build((1, 3, 8, 8))
+            >>> op.blobs[0].tolist()
+            [0.25, 0.25, 0.25]
+        """
         self._build(self._checked_shapes(bottom_shapes), self._template)
         return self
 

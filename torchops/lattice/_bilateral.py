@@ -64,6 +64,14 @@ class BilateralFilter(ModuleWithSigmas):
     With ``learnable``, its parameters are ``log_sigma_spatial`` and ``log_sigma_color``, so the
     sigmas stay positive; one number learns one shared sigma, and a sequence one for each axis or
     channel. The attributes ``sigma_spatial`` and ``sigma_color`` read and set them.
+    Without ``learnable``, an ``nn.Parameter`` that is given or assigned is kept as it is.
+
+    A call takes ``input``, ``(B, C, *S)``. Its other arguments, its result and its errors are the
+    function's.
+
+    Raises:
+        TypeError: A sigma has the wrong type, or a Parameter is assigned to a learned one.
+        ValueError: A sigma is not positive, or a learned one is set to another number of values.
 
     Example:
         >>> denoise = torchops.BilateralFilter(3.0, [0.1, 0.1, 0.1], learnable=True)

@@ -76,6 +76,9 @@ def permutohedral_filter(
 class PermutohedralFilter(nn.Module):
     """:func:`permutohedral_filter` as a Module, without parameters.
 
+    A call takes ``data``, ``(B, C, *S)``, and ``pos``, ``(B or 1, D, *S)``. Its other arguments,
+    its result and its errors are the function's.
+
     Example:
         >>> smooth = torchops.PermutohedralFilter(normalize=True)
         >>> smooth(torch.rand(2, 3, 100), torch.randn(2, 4, 100)).shape
@@ -116,7 +119,8 @@ class PermutohedralFilter(nn.Module):
 class PermutohedralFunction(torch.autograd.Function):
     """:func:`permutohedral_filter` as a Function: ``apply(data, pos, normalize)``.
 
-    The output is its first result. The others are private.
+    ``data`` is ``(B, C, *S)`` and ``pos`` is ``(B or 1, D, *S)``. The output, ``(B, C, *S)``, is
+    its first result. The others are private. It raises as the function does.
 
     Example:
         >>> data = torch.rand(1, 2, 6, dtype=torch.float64, requires_grad=True)

@@ -164,7 +164,18 @@ class Lattice:
 
         With ``transpose`` it is the adjoint of the same call without it, normalised or not. If the
         lattice has queries, ``data`` then lies on them, ``(B, C, *Q)``, and the result on ``pos``.
-        It raises ``TypeError`` or ``ValueError`` if ``data`` does not fit the lattice.
+
+        Returns:
+            ``(B, C, *S)``, or ``(B, C, *Q)`` at the queries, in the dtype and layout of ``data``.
+
+        Raises:
+            TypeError, ValueError: ``data`` does not fit the lattice.
+
+        Example:
+            >>> lattice = torchops.Lattice(torch.randn(1, 2, 50), query=torch.randn(1, 2, 7))
+            >>> at_queries = lattice.filter(torch.rand(4, 3, 50))
+            >>> at_queries.shape, lattice.filter(at_queries, transpose=True).shape
+            (torch.Size([4, 3, 7]), torch.Size([4, 3, 50]))
         """
         check_flag("normalize", normalize)
         check_flag("transpose", transpose)
