@@ -2,18 +2,11 @@
 #pragma once
 
 #include <algorithm>
-#include <stdexcept>
 
 #include "bindings/tensors.h"
 #include "lattice/kernels.h"
 
 namespace torchops::lattice {
-
-using OptionalTensor = std::optional<Tensor>;
-
-inline void require(bool condition, const char* message) {
-  if (!condition) throw std::invalid_argument(message);
-}
 
 inline int64_t point_count(const Tensor& tensor) {
   const auto sizes = tensor.sizes();

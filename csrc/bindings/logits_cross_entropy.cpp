@@ -1,3 +1,4 @@
+// Cross-entropy's operators. torchops/logits/_operators.py has their schemas.
 #include <tuple>
 
 #include "bindings/logits_layout.h"
@@ -18,12 +19,12 @@ struct Operands {
   Arrangement rows;
   Tensor input;
   Tensor target;
-  std::optional<Tensor> weight;
+  OptionalTensor weight;
   CrossEntropy problem{};
 
-  Operands(const Tensor& any_input, const Tensor& any_target,
-           const std::optional<Tensor>& any_weight, int64_t ignore_index, int64_t reduction,
-           double label_smoothing, double z_loss, double softcap, double logit_scale)
+  Operands(const Tensor& any_input, const Tensor& any_target, const OptionalTensor& any_weight,
+           int64_t ignore_index, int64_t reduction, double label_smoothing, double z_loss,
+           double softcap, double logit_scale)
       : guard(any_input),
         layout(any_input, any_input.dim() > 1),
         rows(layout.working.without(any_input.dim() > 1)),
@@ -36,8 +37,9 @@ struct Operands {
       problem.labels = {target.const_data_ptr(), static_cast<int>(target.element_size()),
                         ignore_index};
     } else {
-      if (float_dtype(target) != float_dtype(input))
+      if (float_dtype(target) != float_dtype(input)) {
         target = converted(target, compute_type(input));
+      }
       problem.probabilities = source(target);
     }
     if (any_weight) weight = fit_numbers(*any_weight, {layout.geometry.classes});
@@ -75,11 +77,10 @@ struct Operands {
   }
 };
 
-std::tuple<Tensor, Tensor, Tensor> run_forward(Tensor input, Tensor target,
-                                               std::optional<Tensor> weight, int64_t ignore_index,
-                                               int64_t reduction, double label_smoothing,
-                                               double z_loss, double softcap, double logit_scale,
-                                               bool widen) {
+std::tuple<Tensor, Tensor, Tensor> run_forward(Tensor input, Tensor target, OptionalTensor weight,
+                                               int64_t ignore_index, int64_t reduction,
+                                               double label_smoothing, double z_loss,
+                                               double softcap, double logit_scale, bool widen) {
   Operands operands(input, target, weight, ignore_index, reduction, label_smoothing, z_loss,
                     softcap, logit_scale);
   const Tensor loss = operands.losses().empty(widen ? compute_type(input) : input.scalar_type());
@@ -94,7 +95,7 @@ std::tuple<Tensor, Tensor, Tensor> run_forward(Tensor input, Tensor target,
 // Returns the gradient of the input, or with kInPlace writes it over the input and returns an
 // empty tensor; then the gradient of the target, which is empty unless `for_target`.
 template <bool kInPlace>
-std::tuple<Tensor, Tensor> run_backward(Tensor input, Tensor target, std::optional<Tensor> weight,
+std::tuple<Tensor, Tensor> run_backward(Tensor input, Tensor target, OptionalTensor weight,
                                         int64_t ignore_index, int64_t reduction,
                                         double label_smoothing, double z_loss, double softcap,
                                         double logit_scale, Tensor any_statistics,

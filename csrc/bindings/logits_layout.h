@@ -71,7 +71,7 @@ class Arrangement {
 
   // The tensor itself if it is arranged this way, and otherwise a copy that is.
   Tensor fit(const Tensor& tensor, int alignment = 1) const {
-    if (shape_of(tensor) != sizes_) throw std::invalid_argument("the shapes do not match");
+    require(shape_of(tensor) == sizes_, "the shapes do not match");
     const auto address = reinterpret_cast<uintptr_t>(tensor.const_data_ptr());
     if (describes(tensor) && address % alignment == 0) return tensor;
     Tensor copy = empty(tensor.scalar_type());
@@ -136,11 +136,6 @@ inline Source source(const Tensor& tensor) {
 
 inline Sink sink(const Tensor& tensor) {
   return {tensor.mutable_data_ptr(), float_dtype(tensor)};
-}
-
-// Guards memory safety where an operator is called directly; the wrappers explain mistakes first.
-inline void require(bool condition, const char* message) {
-  if (!condition) throw std::invalid_argument(message);
 }
 
 inline void require_same_device(const Tensor& first, const Tensor& other) {

@@ -1,3 +1,4 @@
+// Softmax's operators. torchops/logits/_operators.py has their schemas.
 #include "bindings/logits_layout.h"
 
 namespace torchops::logits {

@@ -23,7 +23,13 @@ namespace torchops {
 
 using torch::headeronly::ScalarType;
 using torch::stable::Tensor;
+using OptionalTensor = std::optional<Tensor>;
 using Shape = std::vector<int64_t>;
+
+// Guards memory safety where an operator is called directly; the wrappers explain mistakes first.
+inline void require(bool condition, const char* message) {
+  if (!condition) throw std::invalid_argument(message);
+}
 
 // Makes a tensor's device the one that memory comes from and kernels run on. Every operator
 // opens with one.
@@ -78,7 +84,7 @@ T* pointer(const Tensor& tensor) {
 }
 
 template <class T>
-T* pointer(const std::optional<Tensor>& tensor) {
+T* pointer(const OptionalTensor& tensor) {
   return tensor ? pointer<T>(*tensor) : nullptr;
 }
 

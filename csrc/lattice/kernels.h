@@ -40,8 +40,8 @@ struct Topology {
   int64_t points[2];           // per item, on each side
   int64_t vertices = 0;        // over all items
   int32_t* corners = nullptr;  // for each side, (items, D+1, points): the table row of each corner
-  int32_t* neighbors =
-      nullptr;  // (D+1, 2, vertices + 1): the next and the previous vertex on each axis
+  // (D+1, 2, vertices + 1): the next and the previous vertex on each axis
+  int32_t* neighbors = nullptr;
   int32_t* schedule = nullptr;  // how this device splats; the format is its own
 
   TORCHOPS_INLINE int64_t corner_count(int side) const { return items * (dims + 1) * points[side]; }

@@ -102,7 +102,7 @@ struct CrossEntropy {
   double logit_scale;
 
   // What forward leaves for backward, in the compute type.
-  void* statistics;  // (statistics_per_row, rows)
+  void* statistics;  // (2 or 3, rows): a line for each Statistic
   void* divisor;     // One number: what a mean divides by.
 
   // Whether classes other than a row's label have a share in its target.

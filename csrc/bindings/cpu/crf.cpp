@@ -5,8 +5,6 @@
 namespace torchops::crf {
 namespace {
 
-using lattice::require;
-
 // The order of each term's tensors in the operator's list.
 enum { kWeights, kCorners, kNeighbors, kSchedule, kSending, kReceiving, kCompatibility, kPerTerm };
 
@@ -38,7 +36,7 @@ Term<T> read_term(const Tensor* tensors, double scale, const MeanField<T>& probl
           is_matrix};
 }
 
-Tensor crf_mean_field(Tensor logits, std::optional<Tensor> initial, std::vector<Tensor> terms,
+Tensor crf_mean_field(Tensor logits, OptionalTensor initial, std::vector<Tensor> terms,
                       std::vector<double> scales, int64_t iterations, bool log) {
   require(logits.dim() >= 3 && logits.size(1) >= 1 && logits.size(1) <= INT32_MAX &&
               logits.scalar_type() == compute_type(logits) && logits.is_contiguous(),
