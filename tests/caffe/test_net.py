@@ -226,6 +226,21 @@ def test_shared_blobs_stay_shared(change):
     assert net(torch.randn(2, 3, dtype=net.params["a"][0].dtype))["b"].shape == (2, 3)
 
 
+@pytest.mark.parametrize("wrap", [lambda net: net, nn.Sequential])
+def test_shared_blobs_stay_shared_when_a_state_is_assigned(wrap):
+    source = CaffeNet(SHARING, phase="train")
+    with torch.device("meta"):
+        net = CaffeNet(SHARING, phase="train")
+    state = {key: value.clone() for key, value in wrap(source).state_dict().items()}
+    wrap(net).load_state_dict(state, assign=True)
+    assert {type(value) for value in state.values()} == {torch.Tensor}
+    x = torch.randn(4, 3)
+    for model in (source, net):
+        model(x)["b"].square().sum().backward()
+        torch.optim.SGD(model.param_groups(lr=0.1)).step()
+    torch.testing.assert_close(net.state_dict(), source.state_dict())
+
+
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [

@@ -354,5 +354,12 @@ class CaffeNet(nn.Module):
         self._tapes.clear()
         return self
 
+    def _load_from_state_dict(
+        self, state: dict[str, Any], prefix: str, metadata: Any, *rest: Any
+    ) -> None:
+        if self._shared and metadata.get("assign_to_params_buffers"):
+            _weights.tie_entries(state, self.state_dict(prefix=prefix, keep_vars=True))
+        super()._load_from_state_dict(state, prefix, metadata, *rest)
+
     def extra_repr(self) -> str:
         return f"inputs={self.input_shapes}, outputs={self.output_names}"

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -74,6 +74,20 @@ def _share(ops: Mapping[str, CaffeOp], uses: Sequence[Use]) -> None:
         if getattr(module, name).shape != blob.shape:
             ops[key]._views[name] = tuple(getattr(module, name).shape)
         setattr(module, name, blob)
+
+
+def tie_entries(state: dict[str, Any], held: Mapping[str, object]) -> None:
+    """Makes `state` give one tensor to the keys that share one in `held`, for torch to assign."""
+    keys_by_blob: dict[Tensor, list[str]] = defaultdict(list)
+    for key, blob in held.items():
+        if isinstance(blob, Tensor) and isinstance(state.get(key), Tensor):
+            keys_by_blob[blob].append(key)
+    for blob, keys in keys_by_blob.items():
+        if len(keys) > 1:
+            value = state[keys[-1]]  # which is the one that stays when they are copied
+            if isinstance(blob, nn.Parameter) and not isinstance(value, nn.Parameter):
+                value = nn.Parameter(value, blob.requires_grad)
+            state.update(dict.fromkeys(keys, value))
 
 
 def _match(
