@@ -57,3 +57,19 @@ def test_a_learned_sigma_keeps_its_length():
     assert_close([crf.sigma_spatial, crf.sigma_color], [torch.full((2,), 5.0), torch.tensor(7.0)])
     with pytest.raises(ValueError, match=r"sigma_color is learned as 1 value.* set to 3"):
         crf.sigma_color = [1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: torchops.DenseCRF(2, learnable=False), torchops.DenseCRFLoss]
+)
+def test_a_parameter_assigned_to_a_fixed_sigma_is_trained(make):
+    module, sigma = make(), torch.nn.Parameter(torch.tensor(0.3))
+    module.sigma_color = sigma
+    module(torch.randn(1, 2, 9), torch.rand(1, 1, 9)).sum().backward()
+    assert [parameter is sigma for parameter in module.parameters()] == [True]
+    assert sigma.grad != 0
+
+
+def test_a_learned_sigma_refuses_a_parameter():
+    with pytest.raises(TypeError, match="smooth_sigma is learned as log_smooth_sigma"):
+        torchops.DenseCRF(2).smooth_sigma = torch.nn.Parameter(torch.tensor(2.0))

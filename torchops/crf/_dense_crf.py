@@ -10,7 +10,14 @@ from torchops.crf._image import checked_image, color_sigma
 from torchops.crf._logits import check_logits
 from torchops.crf._mean_field import Compatibility, checked_compatibility, refine
 from torchops.lattice._guided import check_guide, guided_lattice
-from torchops.lattice._sigmas import Scales, Sigma, describe, keep_as_given, register_sigma
+from torchops.lattice._sigmas import (
+    ModuleWithSigmas,
+    Scales,
+    Sigma,
+    describe,
+    keep_as_given,
+    register_sigma,
+)
 
 _UINT8_SIGMA_COLOR = 3.0
 
@@ -74,7 +81,7 @@ def dense_crf(
     return refine(logits, terms, iterations, mask)
 
 
-class DenseCRF(nn.Module):
+class DenseCRF(ModuleWithSigmas):
     """:func:`dense_crf` as a layer, as in CRF-as-RNN. It starts out equal to the function.
 
     With ``learnable``, its parameters are ``log_sigma_spatial``, ``log_sigma_color`` and

@@ -1,7 +1,7 @@
 """The dense CRF as a regularising loss (Tang et al., 2018)."""
 
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from torchops._checks import check_number
 from torchops.crf import _operators
@@ -9,7 +9,14 @@ from torchops.crf._image import checked_image, color_sigma
 from torchops.crf._logits import class_logits
 from torchops.lattice._geometry import reciprocal_or_zero
 from torchops.lattice._guided import guided_lattice
-from torchops.lattice._sigmas import Scales, Sigma, describe, per_axis, register_sigma
+from torchops.lattice._sigmas import (
+    ModuleWithSigmas,
+    Scales,
+    Sigma,
+    describe,
+    per_axis,
+    register_sigma,
+)
 from torchops.logits._softmax import softmax
 
 _UINT8_SIGMA_COLOR = 15.0
@@ -94,7 +101,7 @@ def dense_crf_loss(
     return (disagreement * reciprocal_or_zero(total)).sum() / max(logits.shape[0], 1)
 
 
-class DenseCRFLoss(nn.Module):
+class DenseCRFLoss(ModuleWithSigmas):
     """:func:`dense_crf_loss` as a Module, without parameters.
 
     Example:
