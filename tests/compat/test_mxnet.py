@@ -127,6 +127,7 @@ ROWS, IMAGE = torch.ones(2, 3), torch.ones(1, 2, 3, 3)
             TypeError,
             "criterion must be a Module",
         ),
+        (lambda: mxnet.TorchCriterion(torch.dist, (), 1e39), ValueError, "grad_scale must be"),
         (lambda: mxnet.TorchCriterion(torch.dist, 3), TypeError, "label_shape must be a tuple"),
         (
             lambda: mxnet.TorchCriterion(torch.dist)(ROWS, ROWS),

@@ -51,6 +51,8 @@ def test_arrays_may_change_once_given():
 
 IMAGE = np.ones((4, 5, 3), np.uint8)
 MISTAKES = [
+    (lambda crf: crf.addPairwiseGaussian(3, np.eye(3) * 3e38), ValueError, "compat must be finite"),
+    (lambda crf: crf.addPairwiseGaussian(3, [1, np.nan, 1]), ValueError, "compat must be finite"),
     (lambda crf: crf.addPairwiseGaussian(0, 3), ValueError, "sxy must be positive"),
     (lambda crf: crf.addPairwiseBilateral(3, 1e-12, IMAGE, 3), ValueError, "srgb.*too large"),
     (lambda crf: crf.addPairwiseBilateral(3, 3, IMAGE * np.nan, 3), ValueError, "rgbim.*finite"),

@@ -1,5 +1,6 @@
 import math
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -33,16 +34,29 @@ def test_padding_without_a_softmax_gets_a_zero_gradient(device, padding):
 @pytest.mark.parametrize(
     ("weight", "error", "message"),
     [
-        ([1, math.nan], ValueError, "weight must be finite, got nan"),
-        ([[1, 0], [0, -math.inf]], ValueError, "weight must be finite, got -inf"),
+        ([1, math.nan], ValueError, "weight must be finite.*got nan"),
+        ([np.array([1, math.nan])] * 2, ValueError, "weight must be finite.*got nan"),
+        ([1, torch.tensor(math.inf)], ValueError, "weight must be finite.*got inf"),
+        ([1, 1e39], ValueError, "weight must be finite, from -1e30 to 1e30"),
+        (1e39, ValueError, "weight must be finite, from -1e30 to 1e30"),
+        (torch.eye(2).to_sparse(), TypeError, "weight must be a dense tensor"),
+        ([[1, 0], [0, -math.inf]], ValueError, "weight must be finite.*got -inf"),
         ([torch.ones((), requires_grad=True), 1.0], TypeError, "would lose the gradients"),
     ],
 )
-def test_a_bad_entry_in_a_list_of_weights(weight, error, message):
+def test_a_bad_weight(weight, error, message):
     with pytest.raises(error, match=message):
         torchops.dense_crf(torch.zeros(1, 2, 4), torch.zeros(1, 1, 4).byte(), weight=weight)
     with pytest.raises(error, match=message):
         torchops.DenseCRF(2, weight=weight)
+
+
+@pytest.mark.parametrize("row", [np.array, torch.tensor])
+def test_a_matrix_may_be_a_list_of_rows(row):
+    logits, pos = torch.randn(2, 1, 2, 9)
+    matrix = [[1.0, -2.0], [0.5, 3.0]]
+    actual = torchops.mean_field(logits, [(pos, [row(values) for values in matrix])])
+    assert_close(actual, torchops.mean_field(logits, [(pos, torch.tensor(matrix))]))
 
 
 def test_a_bad_position_names_its_term():

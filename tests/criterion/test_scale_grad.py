@@ -93,6 +93,8 @@ def test_export_keeps_the_scale(device):
     [
         (torch.arange(2), 1.0, TypeError, "input must have dtype"),
         (torch.ones(2), "1", TypeError, "scale must be a real number or a 0-dim tensor, got str"),
+        (torch.ones(2), math.nan, ValueError, "scale must be finite in float32, got nan"),
+        (torch.ones(2), -1e39, ValueError, "scale must be finite in float32"),
         (torch.ones(2), torch.tensor(1j), TypeError, "got torch.complex64"),
         (torch.ones(2), torch.ones(2), ValueError, r"0-dim tensor, got shape \(2,\)"),
         (torch.ones(2), torch.ones((), device="meta"), ValueError, "scale must be on the CPU or"),

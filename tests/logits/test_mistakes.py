@@ -6,6 +6,7 @@ import torch
 from torch.testing import assert_close
 
 import torchops
+from tests.logits import oracle
 
 INPUT, LABELS = torch.randn(4, 3), torch.tensor([0, 1, 2, 0])
 
@@ -34,7 +35,10 @@ INPUT, LABELS = torch.randn(4, 3), torch.tensor([0, 1, 2, 0])
         ({"reduction": "average"}, ValueError, "reduction must be 'none' or 'mean' or 'sum'"),
         ({"label_smoothing": 1.5}, ValueError, "label_smoothing must be from 0 to 1, got 1.5"),
         ({"label_smoothing": math.nan}, ValueError, "label_smoothing must be from 0 to 1"),
-        ({"z_loss": -1}, ValueError, "z_loss must be finite and at least 0"),
+        ({"z_loss": -1}, ValueError, "z_loss must be finite, from 0 to 1e30, got -1"),
+        ({"z_loss": 1e39}, ValueError, "z_loss must be finite, from 0 to 1e30"),
+        ({"logit_scale": -1e39}, ValueError, "logit_scale must be finite, from -1e30 to 1e30"),
+        ({"logit_scale": math.nan}, ValueError, "logit_scale must be finite"),
         ({"softcap": 0}, ValueError, "softcap must be None or positive"),
         ({"softcap": math.inf}, ValueError, "softcap must be None or positive"),
         ({"logit_scale": math.inf}, ValueError, "logit_scale must be finite"),
@@ -45,6 +49,12 @@ INPUT, LABELS = torch.randn(4, 3), torch.tensor([0, 1, 2, 0])
 def test_cross_entropy_names_the_mistake(change, error, message):
     with pytest.raises(error, match=message):
         torchops.cross_entropy(**({"input": INPUT, "target": LABELS} | change))
+
+
+@pytest.mark.parametrize("option", ["logit_scale", "z_loss"])
+def test_the_largest_factor_still_gives_the_loss(option):
+    expected = oracle.cross_entropy(INPUT.double(), LABELS, **{option: 1e30})
+    assert_close(torchops.cross_entropy(INPUT, LABELS, **{option: 1e30}), expected.float())
 
 
 def test_the_module_checks_its_options_when_it_is_made():

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from torchops._checks import check_count, check_flag
+from torchops.crf._compatibility import Compatibility, checked_compatibility
 from torchops.crf._image import checked_image, color_sigma
 from torchops.crf._logits import check_logits
-from torchops.crf._mean_field import Compatibility, checked_compatibility, refine
+from torchops.crf._mean_field import refine
 from torchops.lattice._guided import check_guide, guided_lattice
 from torchops.lattice._sigmas import (
     ModuleWithSigmas,

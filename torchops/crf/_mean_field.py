@@ -2,56 +2,20 @@
 
 import math
 from collections.abc import Sequence
-from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchops._checks import check_count, check_number
+from torchops._checks import check_count
 from torchops._dtypes import compute_dtype
+from torchops.crf._compatibility import Compatibility, checked_compatibility
 from torchops.crf._inference import Term, infer
 from torchops.crf._logits import check_logits, class_logits
 from torchops.lattice._arguments import check_channel_first, check_positions, check_same_points
 from torchops.lattice._geometry import presence
 from torchops.lattice._lattice import Lattice, TransientLattice
 from torchops.logits._softmax import log_softmax
-
-# A number (Potts), (C,) or (C, C).
-Compatibility = float | Sequence[float] | Sequence[Sequence[float]] | Tensor
-
-
-def _check_entries(name: str, value: Any) -> None:
-    if isinstance(value, (list, tuple)):
-        for entry in value:
-            _check_entries(name, entry)
-    elif isinstance(value, Tensor) and value.requires_grad:
-        raise TypeError(f"{name} would lose the gradients of the tensors in a list; stack them")
-    elif isinstance(value, (float, Real)) and not abs(float(value)) < math.inf:
-        raise ValueError(f"{name} must be finite, got {value}")
-
-
-def checked_compatibility(name: str, value: Any, classes: int) -> float | Tensor:
-    """`classes` is the logits' channel count; one channel stands for two classes."""
-    if not isinstance(value, Tensor):
-        if not isinstance(value, (int, float, list, tuple)) and hasattr(value, "tolist"):
-            value = value.tolist()  # from NumPy
-        _check_entries(name, value)
-        if not isinstance(value, (list, tuple)):
-            return check_number(name, value)
-        try:
-            value = torch.tensor(value, dtype=torch.float64, device="cpu")
-        except (TypeError, ValueError) as error:
-            raise TypeError(f"{name} must be a number, a vector or a matrix: {error}") from None
-    count = max(classes, 2)
-    if value.dtype == torch.bool or value.is_complex():
-        raise TypeError(f"{name} must hold real numbers, got {value.dtype}")
-    if value.shape not in ((), (count,), (count, count), (classes,)):
-        raise ValueError(
-            f"{name} must be a number, or have shape ({count},) or ({count}, {count}) for "
-            f"{count} classes, got {tuple(value.shape)}"
-        )
-    return value  # type: ignore[no-any-return]
 
 
 def _symmetric_term(

@@ -14,6 +14,7 @@ Scale = float | Tensor
 
 _INPUT_DTYPES = (*FLOAT_DTYPES, torch.complex64, torch.complex128)
 _VIEWABLE = (torch.strided, torch.jagged)
+_FLOAT32_MAX = torch.finfo(torch.float32).max
 
 
 def _copy_vmap(info: Any, in_dims: Any, input: Tensor, scale: Tensor) -> tuple[Tensor, int | None]:
@@ -43,7 +44,8 @@ def scale_grad(input: Tensor, scale: Scale) -> Tensor:
 
     Raises:
         TypeError: ``input`` is not a float or complex tensor, or ``scale`` is not real.
-        ValueError: ``scale`` is not 0-dim, or is on another device.
+        ValueError: ``scale`` is a number that is not finite in float32, or a tensor that is not
+            0-dim or is on another device.
 
     Example:
         >>> x = torch.ones(2, requires_grad=True)
@@ -59,6 +61,9 @@ def scale_grad(input: Tensor, scale: Scale) -> Tensor:
 def as_tensor(name: str, scale: Scale) -> Tensor:
     """Checks a scale, and returns it as a 0-dim tensor that needs no gradient."""
     if isinstance(scale, (float, int, numbers.Real)):
+        # In compiled code, a comparison could tie the graph to one value.
+        if not (torch.compiler.is_compiling() or abs(float(scale)) <= _FLOAT32_MAX):
+            raise ValueError(f"{name} must be finite in float32, got {scale}")
         # Unlike `torch.tensor`, a product lets a compiled graph take the number as an input.
         return torch.ones((), dtype=torch.float64, device="cpu") * scale
     if not isinstance(scale, Tensor) or scale.is_complex():

@@ -37,7 +37,7 @@ class ScaledCriterion(nn.Module):
 
     Raises:
         TypeError: ``criterion`` is not callable, or a scale is not real.
-        ValueError: a scale is not 0-dim.
+        ValueError: a scale is a number that is not finite in float32, or is not 0-dim.
 
     Example:
         >>> criterion = torchops.ScaledCriterion(torch.nn.MSELoss(), grad_scale=0.1)

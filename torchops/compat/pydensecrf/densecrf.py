@@ -17,6 +17,7 @@ from torchops.compat._densecrf_lattice import (
     pixel_features,
 )
 from torchops.crf._inference import Term, infer
+from torchops.logits._loss_checks import checked_factor
 
 __all__ = [
     "CONST_KERNEL",
@@ -175,8 +176,7 @@ class DenseCRF:
                 f"compat must be a number, or have shape ({labels},) or ({labels}, {labels}), "
                 f"got {tuple(values.shape)}"
             )
-        if not values.isfinite().all():
-            raise ValueError("compat must be finite")
+        checked_factor("compat", values.abs().max().item())
         if values.dim() == 0:
             return values.repeat(labels)
         return -values if values.dim() == 1 else -(values + values.T) / 2
