@@ -114,6 +114,15 @@ def test_dtype_and_layout_are_kept(device, dtype):
         assert_close(actual, expected.to(dtype), rtol=1e-2, atol=1e-3)
 
 
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_the_layout_of_the_mask_does_not_reach_the_result(device, layout):
+    image = torch.randint(9, (2, 3, 6, 7), device=device).byte()
+    logits = torch.randn(2, 4, 6, 7, device=device).contiguous(memory_format=layout)
+    mask = (torch.rand(2, 7, 6, device=device) > 0.3).mT
+    for actual in both_paths(lambda x: torchops.dense_crf(x, image, mask=mask), logits):
+        assert actual.stride() == logits.stride()
+
+
 @pytest.mark.parametrize("shape", [(0, 3, 4, 5), (2, 3, 0, 5), (1, 3, 1, 1)])
 def test_empty_and_tiny_inputs(device, shape):
     image = torch.zeros(shape, dtype=torch.uint8, device=device)

@@ -58,9 +58,9 @@ def refine(
     if mask is not None:
         own = logits if is_binary else _own_log_softmax(logits, scores.dtype)
         output = torch.where(mask.unsqueeze(1), output, own)
-    if not is_binary and logits.stride(1) == 1 and output.stride(1) != 1:
-        output = output.movedim(1, -1).contiguous().movedim(-1, 1)
-    return output.to(logits.dtype)
+    if not is_binary and logits.stride(1) == 1:
+        return output.movedim(1, -1).contiguous().movedim(-1, 1).to(logits.dtype)
+    return output.contiguous().to(logits.dtype)
 
 
 def _checked_lattice(name: str, source: Any, logits: Tensor, mask: Tensor | None) -> Lattice:
