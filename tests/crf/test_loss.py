@@ -45,6 +45,15 @@ def test_a_smaller_grid_gives_about_the_same(device, masked):
     assert_close(small, full, rtol=0.06, atol=0)
 
 
+def test_an_image_without_channels_shrinks_too(device):
+    logits, image = smooth_scene(device, 48)
+    full, small = (
+        torchops.dense_crf_loss(logits, image[:, :0], sigma_spatial=5, scale_factor=factor)
+        for factor in (1, 0.5)
+    )
+    assert_close(small, full, rtol=0.06, atol=0)
+
+
 def test_padding_changes_nothing(device):
     logits, image = smooth_scene(device, 12)
     padded = F.pad(logits, (0, 3), value=math.nan).requires_grad_()

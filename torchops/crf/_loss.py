@@ -35,7 +35,10 @@ def _shrink(
     """Colours are picked, not blended, so that edges stay sharp."""
     if len(size) not in _LINEAR_MODES:
         raise ValueError(f"scale_factor needs 1 to 3 spatial axes, got {len(size)}")
-    guide = F.interpolate(guide, size, mode="nearest-exact")
+    if guide.shape[1] == 0:
+        guide = guide.new_empty(len(guide), 0, *size)
+    else:
+        guide = F.interpolate(guide, size, mode="nearest-exact")
     if mask is None:
         return F.interpolate(probabilities, size, mode=_LINEAR_MODES[len(size)]), guide, None
     present = mask.unsqueeze(1).to(probabilities.dtype)
@@ -67,6 +70,7 @@ def dense_crf_loss(
         spacing: The voxel size per axis.
         mask: bool ``(B, *S)``. False points do not count; an item with no others has the loss 0.
         scale_factor: At most 1. Computes about the same loss sooner, on a grid that much smaller.
+            The mask is sampled on that grid, so parts of it thinner than a step may drop out.
 
     Returns:
         One number: float32, or float64 for such logits.
