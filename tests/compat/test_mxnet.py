@@ -85,7 +85,7 @@ def test_the_cap_holds_the_value_but_not_the_gradient(device, logit):
 
 @pytest.mark.parametrize("label", [-100.0, 3.0, math.inf])
 def test_no_label_is_ignored(label):
-    with pytest.raises(IndexError, match=r"^label .* out of range: expected 0 to 2$"):
+    with pytest.raises(IndexError, match=r"^label .* out of range: expected 0 to 2; NaN"):
         mxnet.softmax_cross_entropy(torch.tensor(X), torch.tensor([0, label]))
 
 
@@ -128,6 +128,19 @@ ROWS, IMAGE = torch.ones(2, 3), torch.ones(1, 2, 3, 3)
             "criterion must be a Module",
         ),
         (lambda: mxnet.TorchCriterion(torch.dist, (), 1e39), ValueError, "grad_scale must be"),
+        (lambda: mxnet.permutohedral(IMAGE, torch.ones(1, 1080, 3, 3)), ValueError, "1 to 32"),
+        (lambda: mxnet.softmax_cross_entropy(ROWS[:, :0], ROWS[:, 0]), ValueError, "data.*C > 0"),
+        (
+            lambda: mxnet.softmax_cross_entropy(ROWS, ROWS[:, 0].to("meta")),
+            ValueError,
+            "label must be on data's device",
+        ),
+        (
+            lambda: mxnet.softmax_cross_entropy(ROWS, ROWS[:, 0] * math.nan),
+            IndexError,
+            "label -1 is out of range: expected 0 to 2; NaN and infinity count as -1",
+        ),
+        (lambda: mxnet.TorchCriterion(torch.dist, (-1,)), ValueError, "label_shape must be at"),
         (lambda: mxnet.TorchCriterion(torch.dist, 3), TypeError, "label_shape must be a tuple"),
         (
             lambda: mxnet.TorchCriterion(torch.dist)(ROWS, ROWS),

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from torchops import _library
-from torchops._checks import FLOAT_DTYPES, check_callable, check_integer, check_tensor
+from torchops._checks import FLOAT_DTYPES, check_callable, check_count, check_device, check_tensor
 from torchops.logits._cross_entropy import cross_entropy
 from torchops.logits._loss_checks import checked_factor
 
 _LARGEST_ROW_LOSS = -math.log(1e-8)
 _LABEL_DTYPES = (*FLOAT_DTYPES, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
-# MXNet ignores no label. No float truncates to this one, not even NaN.
+# MXNet ignores no label. No float truncates to this one.
 _NO_LABEL = -(2**63) + 1
 
 _cap: Any = _library.define(
@@ -74,16 +74,20 @@ def softmax_cross_entropy(data: Tensor, label: Tensor) -> Tensor:
     """
     check_tensor("data", data)
     check_tensor("label", label, _LABEL_DTYPES)
-    if data.dim() != 2 or label.shape != data.shape[:1]:
+    check_device("label", label, "data", data.device)
+    if data.dim() != 2 or data.shape[1] == 0 or label.shape != data.shape[:1]:
         raise ValueError(
-            "data and label must have shapes (N, C) and (N,), "
+            "data and label must have shapes (N, C) and (N,) with C > 0, "
             f"got {tuple(data.shape)} and {tuple(label.shape)}"
         )
+    # Cast as it is, NaN would become class 0 on ARM.
+    indices = label.nan_to_num(-1, -1, -1).long()
     try:
-        losses = cross_entropy(data, label.long(), ignore_index=_NO_LABEL, reduction="none")
+        losses = cross_entropy(data, indices, ignore_index=_NO_LABEL, reduction="none")
     except IndexError as error:
         message = str(error).replace("target", "label").partition(", or ignore_index")[0]
-        raise IndexError(message) from None
+        hint = "; NaN and infinity count as -1" if label.is_floating_point() else ""
+        raise IndexError(message + hint) from None
     capped: Tensor = _library.apply(_CapValue, losses)
     return capped.sum(0, keepdim=True)
 
@@ -122,7 +126,7 @@ class TorchCriterion(nn.Module):
         if not isinstance(label_shape, (tuple, list)):
             raise TypeError(f"label_shape must be a tuple of integers, got {label_shape!r}")
         self.criterion = criterion
-        self.label_shape = tuple(check_integer("label_shape", size) for size in label_shape)
+        self.label_shape = tuple(check_count("label_shape", size, 0) for size in label_shape)
         self.grad_scale = checked_factor("grad_scale", grad_scale)
 
     def forward(self, data: Tensor, label: Tensor) -> Tensor:

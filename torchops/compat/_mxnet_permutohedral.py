@@ -6,6 +6,7 @@ from torch import Tensor
 
 from torchops._checks import check_flag, check_tensor
 from torchops._dtypes import compute_dtype
+from torchops.lattice._arguments import check_dims
 from torchops.lattice._lattice import TransientLattice
 
 
@@ -46,6 +47,7 @@ def permutohedral(
             raise ValueError(
                 f"{name} must have shape (B, {channels}, H, W), got {tuple(tensor.shape)}"
             )
+    check_dims("pos", pos.shape)  # before the powers below can overflow
     axes = int(pos.shape[1]) + 1
     damping = 1 / (1 + 2.0**-axes)
     # MXNet's blur weighs twice as much as ours along each axis.
