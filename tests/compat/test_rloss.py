@@ -58,3 +58,43 @@ def test_the_loss_of_nothing():
     assert rloss.DenseCRFLoss(1, 15, 100, 0.5)(images[:0], images[:0], regions[:0]).tolist() == [0]
     with pytest.raises(ValueError, match=r"scale_factor=0\.1 leaves no pixel"):
         rloss.DenseCRFLoss(1, 15, 100, 0.1)(images, images, regions)
+
+
+@pytest.mark.compiles
+def test_the_loss_compiles_as_one_graph(device):
+    images, probabilities = torch.rand(2, 2, 3, 8, 10, device=device)
+    arguments = (images * 60, probabilities.requires_grad_(), torch.ones(2, 8, 10, device=device))
+    loss = rloss.DenseCRFLoss(0.1, 15, 8.6, 0.5)
+    compiled = torch.compile(loss, fullgraph=True, backend="aot_eager")
+    assert_close(compiled(*arguments), loss(*arguments))
+
+
+IMAGES, FLAT = torch.ones(1, 3, 4, 4), np.zeros(3)
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: rloss.DenseCRFLoss("1", 15, 100, 1), TypeError, "weight must be a number"),
+        (lambda: rloss.DenseCRFLoss(np.nan, 15, 100, 1), ValueError, "weight must be finite"),
+        (lambda: rloss.DenseCRFLoss(1, 15, 100, np.inf), ValueError, "scale_factor must be finite"),
+        (
+            lambda: rloss.DenseCRFLoss(1, 15, 100, 1)(IMAGES, IMAGES[:, :0], IMAGES[:, 0]),
+            ValueError,
+            "at least one channel",
+        ),
+        (
+            lambda: rloss.bilateralfilter(FLAT, FLAT, FLAT, 1, 1, (15, 9), 100),
+            ValueError,
+            "sigmargb must have 1 value, got 2",
+        ),
+        (
+            lambda: rloss.bilateralfilter(FLAT, FLAT, FLAT, 1, 1, 15, 0),
+            ValueError,
+            "sigmaxy must be positive",
+        ),
+    ],
+)
+def test_mistakes_are_named(call, error, message):
+    with pytest.raises(error, match=message):
+        call()

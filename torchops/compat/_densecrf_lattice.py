@@ -25,7 +25,8 @@ def as_tensor(name: str, array: Any, copy: bool = False) -> Tensor:
 def checked_sigmas(name: str, sigmas: Any, count: int) -> Tensor:
     values = [check_number(name, sigma) for sigma in np.ravel(sigmas).tolist()]
     if len(values) not in (1, count):
-        raise ValueError(f"{name} must have 1 value or {count}, got {len(values)}")
+        expected = "1 value" if count == 1 else f"1 value or {count}"
+        raise ValueError(f"{name} must have {expected}, got {len(values)}")
     if not all(value > 0 for value in values):
         raise ValueError(f"{name} must be positive, got {sigmas}")
     return torch.tensor(values, dtype=torch.float32, device="cpu").expand(count)

@@ -18,14 +18,16 @@ from torchops.compat._densecrf_lattice import (
     pixel_features,
 )
 from torchops.lattice._guided import IMAGE_DTYPES
+from torchops.logits._loss_checks import checked_factor
 
 __all__ = ["DenseCRFLoss", "bilateralfilter", "bilateralfilter_batch"]
 
 
 def _filter(images: Tensor, values: Tensor, sigma_rgb: float, sigma_xy: float) -> Tensor:
     height, width = images.shape[2:]
-    grid = pixel_features(height, width, checked_sigmas("the spatial sigma", sigma_xy, 2))
-    colors = images / float(checked_sigmas("the colour sigma", sigma_rgb, 1))
+    # Rounded to float32 as in rloss, whatever the images hold.
+    sigmas = torch.tensor([sigma_xy, sigma_xy, sigma_rgb], dtype=torch.float32, device="cpu")
+    grid, colors = pixel_features(height, width, sigmas[:2]), images / sigmas[2]
     features = torch.cat([grid.to(images).expand(len(images), -1, -1, -1), colors], dim=1)
     return build("(xy, images) over their sigmas", features).filter(values)
 
@@ -73,13 +75,18 @@ def bilateralfilter_batch(
         raise TypeError("outs must be a writeable float array")
     if outs.size != values.numel():
         raise ValueError(f"outs must have as many values as ins, {values.numel()}, got {outs.size}")
-    outs[...] = _filter(guide, values, sigmargb, sigmaxy).numpy().reshape(outs.shape)
+    sigma_rgb = float(checked_sigmas("sigmargb", sigmargb, 1))
+    sigma_xy = float(checked_sigmas("sigmaxy", sigmaxy, 1))
+    outs[...] = _filter(guide, values, sigma_rgb, sigma_xy).numpy().reshape(outs.shape)
 
 
 def bilateralfilter(
     image: Any, in_: Any, out: Any, H: int, W: int, sigmargb: float, sigmaxy: float
 ) -> None:
     """:func:`bilateralfilter_batch` for one image; the size of ``in_`` gives its channel count.
+
+    ``image`` is a flat ``(3, H, W)`` array, ``in_`` and ``out`` are flat ``(K, H, W)``, and the
+    errors are that function's.
 
     Example:
         >>> out = np.zeros(16)
@@ -100,7 +107,8 @@ class DenseCRFLoss(nn.Module):
 
     Raises:
         TypeError: an input is not a tensor of such numbers.
-        ValueError: the shapes differ, or a sigma or ``scale_factor`` is not positive.
+        ValueError: the shapes differ, ``weight`` is not finite, or a sigma or ``scale_factor`` is
+            not positive.
 
     Example:
         >>> from torchops.compat import rloss
@@ -120,6 +128,9 @@ class DenseCRFLoss(nn.Module):
         ):
             if not check_number(name, value) > 0:
                 raise ValueError(f"{name} must be positive, got {value}")
+        checked_factor("scale_factor", scale_factor)
+        if not isinstance(weight, Tensor):
+            checked_factor("weight", weight)
         self.weight = weight
         self.sigma_rgb = sigma_rgb
         self.sigma_xy = sigma_xy
@@ -138,6 +149,11 @@ class DenseCRFLoss(nn.Module):
             raise ValueError(
                 "images, segmentations and ROIs must be (N, 3, H, W), (N, K, H, W) and (N, H, W), "
                 f"got {tuple(images.shape)}, {tuple(segmentations.shape)} and {tuple(ROIs.shape)}"
+            )
+        if images.shape[1] == 0 or segmentations.shape[1] == 0:
+            raise ValueError(
+                "images and segmentations must have at least one channel, got shapes "
+                f"{tuple(images.shape)} and {tuple(segmentations.shape)}"
             )
         size = [int(length * self.scale_factor) for length in images.shape[2:]]
         if min(size) < 1:
