@@ -78,6 +78,13 @@ MISTAKES = [
     (lambda crf: crf.stepInference([[0.0]], None, None), TypeError, "Q must be a writeable"),
     (lambda crf: utils.unary_from_labels(np.array([255]), 3, 0.7), IndexError, "holds 255"),
     (lambda crf: utils.create_pairwise_bilateral((3, 3), 5, IMAGE), ValueError, "chdim=2"),
+    (lambda crf: utils.create_pairwise_bilateral(3, 5, IMAGE, 3), ValueError, "chdim must be -1"),
+    (lambda crf: utils.create_pairwise_bilateral(3, 5, IMAGE, None), TypeError, "chdim must be"),
+    (lambda crf: utils.create_pairwise_gaussian(3, 20), ValueError, "shape must be a sequence"),
+    (lambda crf: utils.unary_from_softmax(0.5), ValueError, r"sm must have shape \(L, \*S\)"),
+    (lambda crf: utils.unary_from_softmax(IMAGE * 1j), TypeError, "sm must be an array of real"),
+    (lambda crf: utils.unary_from_softmax(IMAGE, clip=True), ValueError, "clip must be below 1"),
+    (lambda crf: utils.unary_from_softmax(IMAGE, clip=np.nan), ValueError, "clip must be below 1"),
 ]
 
 
@@ -85,6 +92,12 @@ MISTAKES = [
 def test_mistakes_are_named(call, error, message):
     with pytest.raises(error, match=message):
         call(densecrf.DenseCRF2D(5, 4, 3))
+
+
+def test_a_label_count_taken_from_a_uint8_mask():
+    labels = np.array([0, 1, 255], np.uint8)
+    actual = utils.unary_from_labels(labels, labels.max(), 0.7)
+    np.testing.assert_array_equal(actual, utils.unary_from_labels(labels, 255, 0.7))
 
 
 def test_a_reversed_axis_of_length_one():

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from torchops._checks import check_number
@@ -11,11 +12,16 @@ from torchops.lattice._arguments import check_dims, check_size
 from torchops.lattice._lattice import Lattice, TransientLattice
 
 
-def as_tensor(name: str, array: Any, copy: bool = False) -> Tensor:
-    """Contiguous float32. It shares the array's memory where it can, unless `copy`."""
+def real_array(name: str, array: Any) -> NDArray[Any]:
     values = np.asarray(array)
     if values.dtype.kind not in "biuf":
         raise TypeError(f"{name} must be an array of real numbers, got dtype {values.dtype}")
+    return values
+
+
+def as_tensor(name: str, array: Any, copy: bool = False) -> Tensor:
+    """Contiguous float32. It shares the array's memory where it can, unless `copy`."""
+    values = real_array(name, array)
     # NumPy calls an array contiguous even if an axis of length 1 is reversed.
     if copy or not values.flags.writeable or any(stride < 0 for stride in values.strides):
         return torch.from_numpy(np.array(values, np.float32, order="C"))

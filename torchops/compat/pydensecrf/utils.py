@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from torchops._checks import check_count
-from torchops.compat._densecrf_lattice import as_tensor, checked_sigmas
+from torchops._checks import check_count, check_integer
+from torchops.compat._densecrf_lattice import as_tensor, checked_sigmas, real_array
 from torchops.crf._labels import logits_from_labels
 
 __all__ = [
@@ -42,7 +42,7 @@ def unary_from_labels(
     """
     if not 0 < gt_prob < 1:
         raise ValueError(f"gt_prob must lie between 0 and 1, got {gt_prob}")
-    check_count("n_labels", n_labels, 2)
+    n_labels = check_count("n_labels", n_labels, 2)
     numbers = np.ravel(labels)
     if numbers.dtype.kind not in "biu":
         raise TypeError(f"labels must be an array of integers, got dtype {numbers.dtype}")
@@ -61,27 +61,33 @@ def unary_from_softmax(sm: Any, scale: float | None = None, clip: float | None =
     ``scale`` first blends them with the uniform distribution, and ``clip`` bounds them from below.
 
     Raises:
-        ValueError: ``scale`` is not above 0 and at most 1.
+        TypeError: ``sm`` does not hold real numbers.
+        ValueError: ``sm`` has no labels, ``scale`` is not above 0 and at most 1, or ``clip`` is not
+            below 1.
 
     Example:
         >>> unary_from_softmax([[0.9], [0.1]]).round(2)
         array([[0.11],
                [2.3 ]], dtype=float32)
     """
-    probabilities = np.asarray(sm)
+    probabilities = real_array("sm", sm)
+    if probabilities.ndim == 0 or len(probabilities) == 0:
+        raise ValueError(f"sm must have shape (L, *S) with L > 0, got {probabilities.shape}")
     probabilities = probabilities.astype(np.result_type(probabilities, np.float32), copy=False)
     if scale is not None:
         if not 0 < scale <= 1:
             raise ValueError(f"scale must be above 0 and at most 1, got {scale}")
         probabilities = probabilities * scale + (1 - scale) / len(probabilities)
     if clip is not None:
+        if not clip < 1:
+            raise ValueError(f"clip must be below 1, got {clip}")
         probabilities = probabilities.clip(clip, 1)
     energies = np.negative(np.log(probabilities), dtype=np.float32, order="C")
     return np.asarray(energies.reshape(len(energies), -1))
 
 
 def compute_unary(labels: Any, M: int, GT_PROB: float = 0.5) -> _Array:
-    """An older name for :func:`unary_from_labels`.
+    """An older name for :func:`unary_from_labels`, with its shapes and errors.
 
     Example:
         >>> compute_unary([[1, 2], [0, 3]], 3).shape
@@ -91,7 +97,7 @@ def compute_unary(labels: Any, M: int, GT_PROB: float = 0.5) -> _Array:
 
 
 def softmax_to_unary(sm: Any, GT_PROB: float = 1) -> _Array:
-    """An older name for :func:`unary_from_softmax`, which does not clip.
+    """An older name for :func:`unary_from_softmax`, with its shapes and errors. It does not clip.
 
     Example:
         >>> softmax_to_unary([[0.9], [0.1]]).shape
@@ -104,13 +110,16 @@ def create_pairwise_gaussian(sdims: Any, shape: Sequence[int]) -> _Array:
     """``(len(shape), N)``: each point's index along each axis, over its sigma in ``sdims``.
 
     Raises:
-        ValueError: a sigma is not positive, or there is neither one nor one for each axis.
+        ValueError: ``shape`` has no axis, a sigma is not positive, or there is neither one nor one
+            for each axis.
 
     Example:
         >>> create_pairwise_gaussian((1, 2), (2, 2))
         array([[0. , 0. , 1. , 1. ],
                [0. , 0.5, 0. , 0.5]], dtype=float32)
     """
+    if np.ndim(shape) != 1 or len(shape) == 0:
+        raise ValueError(f"shape must be a sequence of one or more sizes, got {shape}")
     sigmas = checked_sigmas("sdims", sdims, len(shape)).numpy()
     indices = np.indices(shape, dtype=np.float32).reshape(len(shape), -1)
     return np.asarray(indices / sigmas[:, None])
@@ -122,13 +131,19 @@ def create_pairwise_bilateral(sdims: Any, schan: Any, img: Any, chdim: int = -1)
     ``chdim`` is the channel axis, and -1 means that there is none.
 
     Raises:
-        ValueError: a sigma is not positive, or their number does not fit the image.
+        ValueError: a sigma is not positive, or their number or ``chdim`` does not fit the image.
 
     Example:
         >>> create_pairwise_bilateral(80, 13, torch.zeros(4, 6, 3).numpy(), chdim=2).shape
         (5, 24)
     """
     image = as_tensor("img", img)
+    axes = image.dim()
+    if check_integer("chdim", chdim) != -1 and not (axes > 1 and -axes <= chdim < axes):
+        raise ValueError(
+            f"chdim must be -1 for no channel axis, or one of img's two or more axes, got {chdim} "
+            f"for shape {tuple(image.shape)}"
+        )
     image = image.unsqueeze(0) if chdim == -1 else image.movedim(chdim, 0)
     if np.size(sdims) not in (1, image.dim() - 1):
         raise ValueError(
