@@ -7,13 +7,11 @@ from torch import Tensor
 
 from torchops import _library
 
-NO_SOFTMAX = "logits must not hold NaN or +inf, nor -inf in every class of a point"
-
 
 def _checked_peak(logits: Tensor) -> Tensor:
     peak = logits.amax(1, keepdim=True).contiguous()
     if not peak.isfinite().all():
-        raise ValueError(NO_SOFTMAX)
+        raise ValueError("logits must not hold NaN or +inf, nor -inf in every class of a point")
     return peak
 
 

@@ -74,9 +74,8 @@ def unchunked_loss(operands: Operands, options: LossOptions, dtype: torch.dtype)
         input = input.where(target.long().unsqueeze(1) != options.ignore_index, 0)
     linear_bias = None if linear_bias is None else linear_bias.to(dtype)
     logits = F.linear(input.to(dtype), linear_weight.to(dtype), linear_bias)
-    loss: Tensor = _library.apply(_functions.CrossEntropy, logits, target, weight, *options, True)[
-        0
-    ]
+    results = _library.apply(_functions.CrossEntropy, logits, target, weight, *options, True)
+    loss: Tensor = results[0]
     return loss
 
 

@@ -104,11 +104,8 @@ def _loss_vmap(
     if options.reduction == MEAN:
         divisor = _divisors(target, weight, options.ignore_index, per_item).to(loss)
         loss = divide_or_zero(loss, divisor)
-    return (loss.to(result_dtype(input, widen)), statistics.unflatten(1, per_item), divisor), (
-        0,
-        1,
-        0,
-    )
+    loss = loss.to(result_dtype(input, widen))
+    return (loss, statistics.unflatten(1, per_item), divisor), (0, 1, 0)
 
 
 def _divisors(

@@ -124,9 +124,8 @@ class CrossEntropyTerms:
         lowest = torch.finfo(self.logits.dtype).min
         maximum = self.logits.amax(self.axis, keepdim=True).clamp(min=lowest)
         log_sum = (self.logits - maximum).logsumexp(self.axis, keepdim=True)
-        return torch.where(self.counted, torch.stack([maximum, log_sum, self._pull()]), 0).flatten(
-            1
-        )
+        statistics = torch.stack([maximum, log_sum, self._pull()])
+        return torch.where(self.counted, statistics, 0).flatten(1)
 
     def use_statistics(self, statistics: Tensor) -> Tensor:
         """Normalises by saved statistics, which may cover more classes. Returns their pull."""

@@ -49,7 +49,7 @@ def log_softmax(input: Tensor, dim: int, dtype: torch.dtype | None = None) -> Te
 
 def _softmax(input: Tensor, dim: int, dtype: torch.dtype | None, log: bool) -> Tensor:
     if dtype is not None and dtype not in FLOAT_DTYPES:
-        raise TypeError(f"dtype must be None, float32, float64, float16 or bfloat16, got {dtype}")
+        raise TypeError(f"dtype must be None, float32, float64, float16 or bfloat16, got {dtype!r}")
     widen = False
     if isinstance(input, Tensor):
         if input.dtype in _HALF_DTYPES:
