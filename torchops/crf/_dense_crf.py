@@ -43,6 +43,7 @@ def dense_crf(
 
     Args:
         logits: ``(B, C, *S)``. One channel is a binary logit. ``-inf`` forbids a class at a point.
+            One image needs its batch axis too: ``(C, H, W)`` is read as C lines with H classes.
         image: ``(B or 1, G, *S)``, integer or float.
         iterations: How many mean-field updates to make.
         sigma_spatial: How far the appearance term reaches, in pixels or the units of ``spacing``.
@@ -84,6 +85,9 @@ def dense_crf(
 
 class DenseCRF(ModuleWithSigmas):
     """:func:`dense_crf` as a layer, as in CRF-as-RNN. It starts out equal to the function.
+
+    It takes that function's options, and ``forward(logits, image, *, spacing=None, mask=None)`` has
+    its shapes and errors. ``logits`` is ``(B, num_classes, *S)``.
 
     With ``learnable``, its parameters are ``log_sigma_spatial``, ``log_sigma_color`` and
     ``log_smooth_sigma``, so the sigmas stay positive; ``weight`` and ``smooth_weight``; and

@@ -108,6 +108,9 @@ def dense_crf_loss(
 class DenseCRFLoss(ModuleWithSigmas):
     """:func:`dense_crf_loss` as a Module, without parameters.
 
+    It takes that function's options, and ``forward(logits, image, *, spacing=None, mask=None)`` has
+    its shapes and errors.
+
     Example:
         >>> regulariser = torchops.DenseCRFLoss(sigma_color=0.06, scale_factor=0.5)
         >>> regulariser(torch.zeros(2, 2, 32, 32), torch.rand(2, 3, 32, 32))

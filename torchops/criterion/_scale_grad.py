@@ -93,7 +93,7 @@ def _times(gradient: Tensor, ctx: Any) -> Tensor:
 @_library.traceable
 class ScaleGradFunction(torch.autograd.Function):
     """``ScaleGradFunction.apply(input, scale)`` is :func:`scale_grad` as a
-    :class:`torch.autograd.Function`.
+    :class:`torch.autograd.Function`, with its shapes and errors.
 
     Example:
         >>> x = torch.ones(2, requires_grad=True)

@@ -160,6 +160,7 @@ class DenseCRF:
         self._logits = logits
 
     def setUnary(self, u: Unary) -> None:
+        """Sets the energies to those of a :class:`ConstUnary` or a :class:`LogisticUnary`."""
         if not isinstance(u, (ConstUnary, LogisticUnary)):
             raise TypeError(f"u must be a ConstUnary or a LogisticUnary, got {type(u).__name__}")
         self._set_energy(u._energy)
