@@ -121,6 +121,9 @@ class DenseCRF:
     A ``compat`` is a number, which attracts like labels, or penalties ``(nlabels,)`` or
     ``(nlabels, nlabels)``.
 
+    Unless ``nvar`` is a multiple of 4, pydensecrf's SSE code adds the vertices of a point at the
+    origin to its lattices. This class does not, so points near there can differ slightly.
+
     Raises:
         TypeError: an array does not hold real numbers.
         ValueError: a shape is wrong, or a value is NaN.
