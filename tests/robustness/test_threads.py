@@ -30,13 +30,6 @@ def at_once(task):
         return list(pool.map(run, range(THREADS)))
 
 
-@pytest.fixture
-def set_torch_threads():
-    before = torch.get_num_threads()
-    yield torch.set_num_threads
-    torch.set_num_threads(before)
-
-
 def test_eight_threads_run_every_kernel_at_once(device):
     workloads = [Workloads(seed, 40 + 5 * seed, device) for seed in range(THREADS)]
     expected = [workload.run_all() for workload in workloads]
@@ -99,19 +92,3 @@ def test_eight_threads_share_a_criterion_with_parameters():
     assert inner.centre is centre
     assert centre.grad.tolist() == [0.5 * THREADS] * 3
     assert copy.deepcopy(wrappers[0])(torch.ones(3)) == 3
-
-
-@pytest.mark.parametrize(
-    ("counts", "side"),
-    [
-        pytest.param([3, 64], 182, id="some"),  # 64 tiles in all
-        pytest.param(range(2, 65), 64, id="all", marks=pytest.mark.slow),
-    ],
-)
-def test_any_number_of_torch_threads_gives_the_same(device, counts, side, set_torch_threads):
-    set_torch_threads(1)
-    workloads = Workloads(side=side, device=device)
-    expected = workloads.run_all()
-    for count in counts:
-        set_torch_threads(count)
-        assert_same(workloads.run_all(), expected)

@@ -81,7 +81,12 @@ void blur(const Topology& topology, Table<T> table, Table<T> other, bool reverse
   const int dims = topology.dims;
   const int64_t group_size = table_rows(topology) * table.width;
   T* const tables[] = {table.values, other.values};
+  // Row 0 stands for every missing neighbour. All segments read it, so no pass may write it.
+  for (int64_t group = 0; group < table.groups; ++group) {
+    std::fill_n(other.values + group * group_size, table.width, 0);
+  }
   run_passes(topology, table, [&](int64_t group, int pass, int64_t begin, int64_t end) {
+    begin = std::max<int64_t>(begin, 1);
     const int axis = reverse ? dims - pass : pass;
     visit_width<T>(table.width, [&]<int Width>() {
       blur_rows<T, Width>(
