@@ -27,6 +27,7 @@ test-all: test check-cuda sanitize test-slow fuzz check-installs
 
 sanitize: install
 	$(BIN)/python -m tools.sanitize -q -n auto --maxprocesses 8
+	$(BIN)/python -m tools.sanitize -q --races
 
 fuzz: install $(VENV)/group-fuzz
 	$(BIN)/python tools/fuzz_caffe.py

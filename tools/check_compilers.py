@@ -11,6 +11,7 @@ from tools.checklist import Failed, argument_parser, expect, need, run, run_chec
 from tools.native_build import (
     BUILD,
     LANGUAGE_FLAGS,
+    PLAIN_THREADS,
     RELEASE_FLAGS,
     ROOT,
     SOURCES,
@@ -71,7 +72,7 @@ def aarch64(name: str, compiler: list[str]) -> str:
     ninja = Ninja(BUILD / name)
     command = [*compiler, *LANGUAGE_FLAGS, *RELEASE_FLAGS, "-DNDEBUG", "-fPIC", *include_flags()]
     objects = []
-    for source in [*library_sources(SOURCES, "cpu"), *sorted(DRIVER.glob("*.cpp"))]:
+    for source in [*library_sources(SOURCES, "cpu"), *sorted(DRIVER.glob("*.cpp")), PLAIN_THREADS]:
         compiled = ninja.compile(source, str(source.relative_to(ROOT)), command)
         if not source.is_relative_to(SOURCES / "bindings"):
             objects.append(compiled)

@@ -13,6 +13,8 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 SOURCES = ROOT / "csrc"
 BUILD = ROOT / "build"
+# Stands in for bindings/threads.cpp.
+PLAIN_THREADS = ROOT / "tests" / "robustness" / "plain_threads.cpp"
 LANGUAGE_FLAGS = ["-std=c++20", "-DTORCH_TARGET_VERSION=0x020b000000000000"]
 # The rest of what setup.py gives the baseline library.
 RELEASE_FLAGS = [

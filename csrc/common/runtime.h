@@ -1,4 +1,4 @@
-// All that kernels need from torch: memory, threads and the stream. bindings/runtime.cpp has it.
+// All that kernels need from torch: memory, threads and the stream. bindings/ implements it.
 #pragma once
 
 #include <cstddef>
