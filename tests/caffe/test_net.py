@@ -317,6 +317,15 @@ def test_a_layer_can_be_replaced_by_any_module():
     assert sum(len(group["params"]) for group in net.param_groups(0.1)) == 3
 
 
+def test_an_unnamed_replacement_is_saved_under_the_name_in_the_text(tmp_path):
+    text = inputs(x=(1, 3)) + layer("InnerProduct", "x", "y", dense(2), name="a.b")
+    net, x = CaffeNet(text), torch.randn(4, 3)
+    net.layers["a_b"] = CaffeOp(f'type: "InnerProduct" {dense(2)}').build((1, 3))
+    assert list(net.params) == ["a.b"]
+    net.save_caffemodel(tmp_path / "weights")
+    assert torch.equal(CaffeNet(text, tmp_path / "weights")(x)["y"], net(x)["y"])
+
+
 def test_autocast_and_func_transforms(tmp_path):
     case, *paths = net_files("inplace_shared_test", tmp_path)
     net, (x, y) = load(*paths), (case.tensors[f"input_{name}"] for name in ("data", "label"))

@@ -62,6 +62,9 @@ def test_mistakes_in_a_call():
         op.build(x)
     with pytest.raises(CaffeError, match="a bottom is empty"):
         CaffeOp('type: "Interp"', 2)(torch.ones(1, 1, 2, 2), torch.ones(1, 1, 0, 2))
+    for text in ('type: "LRN"', 'type: "Interp" interp_param { zoom_factor: 2 }'):
+        with pytest.raises(CaffeError, match="bottom is empty"):
+            CaffeOp(text)(torch.ones(1, 0, 2, 2))
     with pytest.raises(CaffeError, match="bottoms of one shape"):
         CaffeOp('type: "Eltwise"', 2)(x, x[:, :1])
     with pytest.raises(TypeError, match=r"bottom 2 of RNN.*float32, got torch\.float64"):
@@ -75,6 +78,23 @@ def test_mistakes_in_a_call():
 def test_a_label_out_of_range(kind, label):
     with pytest.raises(IndexError, match=rf"{kind} layer: \w+ {label} is out of range for 3$"):
         CaffeOp(f'type: "{kind}"', 2)(torch.ones(3, 3), torch.tensor([0.0, 1, label]))
+
+
+@pytest.mark.parametrize(
+    ("kind", "shapes"),
+    [
+        ("SoftmaxWithLoss", [(0, 3), (0,)]),
+        ("InfogainLoss", [(0, 3), (0,), (3, 3)]),
+        ("SigmoidCrossEntropyLoss", [(0, 3), (0, 3)]),
+        ("EuclideanLoss", [(0, 3), (0, 3)]),
+        ("HingeLoss", [(0, 3), (0,)]),
+        ("MultinomialLogisticLoss", [(0, 3), (0,)]),
+        ("ContrastiveLoss", [(0, 3), (0, 3), (0,)]),
+        ("Accuracy", [(0, 3), (0,)]),
+    ],
+)
+def test_an_empty_batch_scores_zero(kind, shapes):
+    assert CaffeOp(f'type: "{kind}"', len(shapes))(*map(torch.ones, shapes)) == 0
 
 
 def test_integer_bottoms_count_as_floats():

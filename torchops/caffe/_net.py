@@ -177,6 +177,8 @@ class CaffeNet(nn.Module):
 
         self.name = description.name
         self.layers = nn.ModuleDict(assembly.ops)
+        # A layer that is put in another's place, and has no name, answers to that one's.
+        self._names_in_text = {key: op._spec.name for key, op in assembly.ops.items()}
         self.blob_shapes = assembly.blob_shapes
         # DummyData fills its own tops, unless they are given.
         generators = [op for op in assembly.ops.values() if isinstance(op._layer, DummyData)]
@@ -197,7 +199,7 @@ class CaffeNet(nn.Module):
         return {key: value for key, value in state.items() if key not in ("_graph", "_tapes")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        super().__setstate__({"_names_in_text": {}} | state)  # type: ignore[no-untyped-call]
         self._derive()
 
     @property
@@ -213,10 +215,12 @@ class CaffeNet(nn.Module):
     @property
     def params(self) -> dict[str, list[Tensor]]:
         """The live blobs of each layer that has any, by its name in the text, as in pycaffe."""
-        return {op._spec.name: blobs for op in self._ops() if (blobs := op.blobs)}
+        return {name: blobs for name, op in self._named_ops() if (blobs := op.blobs)}
 
-    def _ops(self) -> Iterator[CaffeOp]:
-        return (layer for layer in self.layers.values() if isinstance(layer, CaffeOp))
+    def _named_ops(self) -> Iterator[tuple[str, CaffeOp]]:
+        for key, layer in self.layers.items():
+            if isinstance(layer, CaffeOp):
+                yield layer._spec.name or self._names_in_text.get(key, ""), layer
 
     def forward(
         self,
@@ -324,7 +328,8 @@ class CaffeNet(nn.Module):
             0.2
         """
         rates = check_number("lr", lr), check_number("weight_decay", weight_decay)
-        return _param_groups.param_groups(self._ops(), self.parameters(), *rates)
+        ops = [op for _, op in self._named_ops()]
+        return _param_groups.param_groups(ops, self.parameters(), *rates)
 
     def save_caffemodel(self, path: Path) -> None:
         """Writes the blobs as float32, for Caffe, OpenCV or :func:`load` to read with the text.
@@ -333,13 +338,13 @@ class CaffeNet(nn.Module):
             ValueError: a layer has been replaced by another kind of Module, which has weights.
             OSError: the file cannot be written. An older one then stays as it was.
         """
-        layers = []
         for key, layer in self.layers.items():
-            if isinstance(layer, CaffeOp):
-                spec = layer._spec
-                layers.append((spec.name, _registry.built_in_name(spec) or spec.type, layer.blobs))
-            elif layer.state_dict():
+            if not isinstance(layer, CaffeOp) and layer.state_dict():
                 raise ValueError(f"layers[{key!r}] has weights, but is not a CaffeOp")
+        layers = [
+            (name, _registry.built_in_name(op._spec) or op._spec.type, op.blobs)
+            for name, op in self._named_ops()
+        ]
         _saving.save(check_path("path", path), layers)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:

@@ -44,6 +44,11 @@ def _floored(value: Tensor, floor: float) -> Tensor:
     return value.detach().clamp(min=floor) + (value - value.detach())
 
 
+def _mean_per_item(values: Tensor) -> Tensor:
+    """The sum over the number of items, or 0 for none."""
+    return values.sum() / (values.shape[0] or 1)
+
+
 def _by_class(scores: Tensor, axis: int) -> Tensor:
     """(outer, classes, inner)."""
     axis %= scores.dim()
@@ -203,7 +208,7 @@ class EuclideanLoss(_Loss):
     def loss(self, bottoms: Tensors, blobs: Tensors) -> Tensor:
         values = widened(bottoms[0])
         errors = values - bottoms[1].reshape(values.shape).to(values.dtype)
-        return (errors * errors).sum() / (2 * errors.shape[0])
+        return _mean_per_item(errors * errors) / 2
 
 
 class _OneLabelAnItem(_Loss):
@@ -223,14 +228,14 @@ class HingeLoss(_OneLabelAnItem):
         scores, labels = self.scores_and_labels(bottoms)
         is_label = torch.arange(scores.shape[1], device=scores.device) == labels
         margins = torch.relu(1 + torch.where(is_label, -scores, scores))
-        return (margins if self.options.norm == "L1" else margins * margins).sum() / scores.shape[0]
+        return _mean_per_item(margins if self.options.norm == "L1" else margins * margins)
 
 
 @built_in("MultinomialLogisticLoss")
 class MultinomialLogisticLoss(_OneLabelAnItem):
     def loss(self, bottoms: Tensors, blobs: Tensors) -> Tensor:
         probabilities, labels = self.scores_and_labels(bottoms)
-        return -_floored(probabilities.gather(1, labels), _LOG_THRESHOLD).log().mean()
+        return _mean_per_item(-_floored(probabilities.gather(1, labels), _LOG_THRESHOLD).log())
 
 
 @built_in("ContrastiveLoss")
@@ -250,7 +255,7 @@ class ContrastiveLoss(_Loss):
             apart = torch.relu(self.options.margin - squares)
         else:
             apart = torch.relu(self.options.margin - safe_sqrt(squares)).square()
-        return torch.where(bottoms[2].flatten().long() != 0, squares, apart).mean() / 2
+        return _mean_per_item(torch.where(bottoms[2].flatten().long() != 0, squares, apart)) / 2
 
 
 @built_in("Accuracy")

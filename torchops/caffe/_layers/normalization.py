@@ -112,6 +112,7 @@ class LRN(Layer):
 
     def top_shapes(self, shapes: Shapes) -> list[Shape]:
         self.require_axes(shapes[0], 4, 4)
+        self.require(min(shapes[0][1:]) > 0, f"the bottom is empty: {shapes[0]}")
         return [shapes[0]]
 
     def forward(self, bottoms: Tensors, blobs: Tensors, training: bool) -> Tensors:

@@ -281,7 +281,7 @@ class Interp(Layer):
     def top_shapes(self, shapes: Shapes) -> list[Shape]:
         for shape in shapes:
             self.require_axes(shape, 4, 4)
-            self.require(min(shape[2:]) > 0, f"a bottom is empty: {shape}")
+            self.require(min(shape[1:]) > 0, f"a bottom is empty: {shape}")
         left = min(shapes[0][2:]) + self.options.pad_beg + self.options.pad_end
         self.require(left > 0, f"the pads leave nothing of a bottom of shape {shapes[0]}")
         return [(*shapes[0][:2], *self.sizes(shapes))]
