@@ -9,6 +9,8 @@ from torch import Tensor
 
 FLOAT_DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 INTEGER_DTYPES = (torch.uint8, torch.int8, torch.int16, torch.uint16, torch.int32, torch.int64)
+# Kernels hold numbers in float32, which ends at 3e38, and go on to multiply them.
+LARGEST_FACTOR = 1e30
 
 
 def check_tensor(name: str, value: object, dtypes: Sequence[torch.dtype] = FLOAT_DTYPES) -> None:
@@ -58,6 +60,13 @@ def check_number(name: str, value: object) -> float:
     if not isinstance(value, (float, int, numbers.Real)):
         raise TypeError(f"{name} must be a number, got {type(value).__name__}")
     return float(value)
+
+
+def check_factor(name: str, value: object) -> float:
+    factor = check_number(name, value)
+    if not -LARGEST_FACTOR <= factor <= LARGEST_FACTOR:
+        raise ValueError(f"{name} must be finite, from -1e30 to 1e30, got {value}")
+    return factor
 
 
 def check_path(name: str, value: object) -> str:

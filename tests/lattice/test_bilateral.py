@@ -131,6 +131,16 @@ def test_a_tiny_sigma_gives_the_input_or_names_the_limit(device):
             torchops.bilateral_filter(image * 255, sigma_spatial=3, sigma_color=sigma)
 
 
+def test_a_learned_infinite_sigma_has_a_zero_gradient(device):
+    image = torch.rand(1, 2, 6, 7, device=device)
+    module = torchops.BilateralFilter(2.0, (0.3, math.inf), learnable=True).to(device)
+    module(image).square().sum().backward()
+    finite, infinite = module.log_sigma_color.grad
+    assert finite.isfinite()
+    assert finite != 0
+    assert infinite == 0
+
+
 MISTAKES = [
     ({"input": torch.ones(8, 9)}, ValueError, r"input must have shape \(B, C, \*S\)"),
     ({"input": torch.ones(1, 48, 64, 3)}, ValueError, "input must be channel-first"),

@@ -8,9 +8,15 @@ import torch
 from torch import Tensor, nn
 
 from torchops import _library
-from torchops._checks import FLOAT_DTYPES, check_callable, check_count, check_device, check_tensor
+from torchops._checks import (
+    FLOAT_DTYPES,
+    check_callable,
+    check_count,
+    check_device,
+    check_factor,
+    check_tensor,
+)
 from torchops.logits._cross_entropy import cross_entropy
-from torchops.logits._loss_checks import checked_factor
 
 _LARGEST_ROW_LOSS = -math.log(1e-8)
 _LABEL_DTYPES = (*FLOAT_DTYPES, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
@@ -127,7 +133,7 @@ class TorchCriterion(nn.Module):
             raise TypeError(f"label_shape must be a tuple of integers, got {label_shape!r}")
         self.criterion = criterion
         self.label_shape = tuple(check_count("label_shape", size, 0) for size in label_shape)
-        self.grad_scale = checked_factor("grad_scale", grad_scale)
+        self.grad_scale = check_factor("grad_scale", grad_scale)
 
     def forward(self, data: Tensor, label: Tensor) -> Tensor:
         check_tensor("data", data)

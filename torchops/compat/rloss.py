@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torchops._checks import check_count, check_number, check_tensor
+from torchops._checks import check_count, check_factor, check_number, check_tensor
 from torchops._dtypes import compute_dtype
 from torchops.compat._densecrf_lattice import (
     as_tensor,
@@ -18,7 +18,6 @@ from torchops.compat._densecrf_lattice import (
     pixel_features,
 )
 from torchops.lattice._guided import IMAGE_DTYPES
-from torchops.logits._loss_checks import checked_factor
 
 __all__ = ["DenseCRFLoss", "bilateralfilter", "bilateralfilter_batch"]
 
@@ -128,9 +127,9 @@ class DenseCRFLoss(nn.Module):
         ):
             if not check_number(name, value) > 0:
                 raise ValueError(f"{name} must be positive, got {value}")
-        checked_factor("scale_factor", scale_factor)
+        check_factor("scale_factor", scale_factor)
         if not isinstance(weight, Tensor):
-            checked_factor("weight", weight)
+            check_factor("weight", weight)
         self.weight = weight
         self.sigma_rgb = sigma_rgb
         self.sigma_xy = sigma_xy

@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchops._checks import FLOAT_DTYPES, INTEGER_DTYPES, check_tensor
-from torchops.logits._loss_checks import checked_factor
+from torchops._checks import FLOAT_DTYPES, INTEGER_DTYPES, check_factor, check_tensor
 
 # A number (Potts), (C,) or (C, C).
 Compatibility = float | Sequence[float] | Sequence[Sequence[float]] | Tensor
@@ -21,7 +20,7 @@ def _checked_numbers(name: str, value: Any) -> Any:
         value = value.tolist()  # from NumPy, or a tensor in a list
     if isinstance(value, (list, tuple)):
         return [_checked_numbers(name, entry) for entry in value]
-    return checked_factor(name, value)
+    return check_factor(name, value)
 
 
 def checked_compatibility(name: str, value: Any, classes: int) -> float | Tensor:

@@ -72,7 +72,9 @@ class Sigma:
         logarithm = getattr(module, f"log_{self.name}", None)
         if logarithm is None:
             return getattr(module, f"_{self.name}")
-        return logarithm.to(compute_dtype(logarithm)).exp()
+        logarithm = logarithm.to(compute_dtype(logarithm))
+        # An infinite sigma ignores its axis; unmasked, its gradient would be 0 times infinity.
+        return logarithm.masked_fill(logarithm == math.inf, math.inf).exp()
 
     def __set__(self, module: nn.Module, sigma: Scales) -> None:
         logarithm = getattr(module, f"log_{self.name}", None)

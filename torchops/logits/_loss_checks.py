@@ -7,8 +7,10 @@ from torch import Tensor
 
 from torchops._checks import (
     FLOAT_DTYPES,
+    LARGEST_FACTOR,
     check_choice,
     check_device,
+    check_factor,
     check_integer,
     check_number,
     check_tensor,
@@ -16,15 +18,6 @@ from torchops._checks import (
 from torchops.logits._conventions import REDUCTIONS, LossOptions, class_axis
 
 _TARGET_DTYPES = (torch.int64, torch.int32, torch.int16, torch.uint8, *FLOAT_DTYPES)
-# Kernels hold numbers in float32, which ends at 3e38, and go on to multiply them.
-_LARGEST_FACTOR = 1e30
-
-
-def checked_factor(name: str, value: object) -> float:
-    factor = check_number(name, value)
-    if not -_LARGEST_FACTOR <= factor <= _LARGEST_FACTOR:
-        raise ValueError(f"{name} must be finite, from -1e30 to 1e30, got {value}")
-    return factor
 
 
 def checked_options(
@@ -40,15 +33,15 @@ def checked_options(
     label_smoothing = check_number("label_smoothing", label_smoothing)
     z_loss = check_number("z_loss", z_loss)
     cap = 0.0 if softcap is None else check_number("softcap", softcap)
-    logit_scale = checked_factor("logit_scale", logit_scale)
+    logit_scale = check_factor("logit_scale", logit_scale)
     if not -(2**63) <= ignore_index < 2**63:
         raise ValueError(f"ignore_index must fit in int64, got {ignore_index}")
     if not 0 <= label_smoothing <= 1:
         raise ValueError(f"label_smoothing must be from 0 to 1, got {label_smoothing}")
-    if not 0 <= z_loss <= _LARGEST_FACTOR:
+    if not 0 <= z_loss <= LARGEST_FACTOR:
         raise ValueError(f"z_loss must be finite, from 0 to 1e30, got {z_loss}")
     # The cap and its reciprocal must both be normal numbers in float32.
-    if softcap is not None and not 1e-30 <= cap <= _LARGEST_FACTOR:
+    if softcap is not None and not 1e-30 <= cap <= LARGEST_FACTOR:
         raise ValueError(f"softcap must be None or positive, from 1e-30 to 1e30, got {softcap}")
     code = REDUCTIONS.index(reduction)
     return LossOptions(ignore_index, code, label_smoothing, z_loss, cap, logit_scale)

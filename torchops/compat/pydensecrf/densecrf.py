@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from torchops._checks import check_count
+from torchops._checks import check_count, check_factor
 from torchops.compat._densecrf_lattice import (
     as_tensor,
     build,
@@ -17,7 +17,6 @@ from torchops.compat._densecrf_lattice import (
     pixel_features,
 )
 from torchops.crf._inference import Term, infer
-from torchops.logits._loss_checks import checked_factor
 
 __all__ = [
     "CONST_KERNEL",
@@ -180,7 +179,7 @@ class DenseCRF:
                 f"compat must be a number, or have shape ({labels},) or ({labels}, {labels}), "
                 f"got {tuple(values.shape)}"
             )
-        checked_factor("compat", values.abs().max().item())
+        check_factor("compat", values.abs().max().item())
         if values.dim() == 0:
             return values.repeat(labels)
         return -values if values.dim() == 1 else -(values + values.T) / 2
