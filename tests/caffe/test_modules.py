@@ -91,6 +91,18 @@ def test_any_strides_are_accepted(name):
         assert_close(top, expected)
 
 
+@pytest.mark.parametrize("weights", [torch.contiguous_format, torch.channels_last], ids=str)
+@pytest.mark.parametrize("name", [name for name in LAYER_NAMES if name.startswith("conv")])
+def test_small_convolutions_without_gradients(name, weights):
+    case, op, bottoms = layer_case(name)
+    if op.weight.dim() == 4:
+        op.to(memory_format=weights)
+    with torch.no_grad():
+        tops = as_tuple(op(*bottoms))
+    for top, expected in zip(tops, case.numbered("top"), strict=True):
+        assert_close(top, expected)
+
+
 @pytest.mark.parametrize(
     "name", ["conv_basic", "bn_train", "lrn_across", "crop_one_offset", "meanfield_2iter"]
 )

@@ -10,10 +10,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from torchops import _library
 from torchops.caffe._errors import Shape
 from torchops.caffe._fields import ENGINE, count, flag, ignored, integer, positive, repeated
 from torchops.caffe._fillers import filler
 from torchops.caffe._layers.base import MANY, Blob, Layer, Shapes, Tensors, Window, built_in
+
+_convolve_by_columns = torch.ops.aten.thnn_conv2d.default  # im2col and a matrix product
+_MAX_PRODUCTS_BY_COLUMNS = 1 << 22
+_MAX_ITEMS_BY_COLUMNS = 4  # each is a matrix product of its own
+_LEAST_COUNTED_OUTPUTS = 32  # with fewer, copying the windows costs more than multiplying them
 
 _ByAxes = dict[int, Callable[..., Tensor]]
 _CONVOLUTIONS: _ByAxes = {1: F.conv1d, 2: F.conv2d, 3: F.conv3d}
@@ -138,6 +144,17 @@ class _Sliding(Layer):
         return [Window(stride, (extent - 1) / 2 - pad) for stride, extent, pad in steps]
 
 
+def _suits_columns(x: Tensor, blobs: Tensors) -> bool:
+    """Whether oneDNN, which torch would choose, takes longer to prepare than this to finish."""
+    if not (x.is_cpu and x.dtype == torch.float32 and _library.is_concrete(x)):
+        return False
+    outputs, _, rows, columns = blobs[0].shape
+    products = x.numel() * rows * columns * max(outputs, _LEAST_COUNTED_OUTPUTS)
+    if not 0 < products <= _MAX_PRODUCTS_BY_COLUMNS or x.shape[0] > _MAX_ITEMS_BY_COLUMNS:
+        return False
+    return x.is_contiguous() and not (_library.needs_function(x, *blobs) or _library.autocasts(x))
+
+
 @built_in("Convolution")
 class Convolution(_Sliding):
     bottom_counts = (1, MANY)
@@ -151,6 +168,7 @@ class Convolution(_Sliding):
         self.top_counts = (self.num_bottoms, self.num_bottoms)
         self.blob_names = ("weight", "bias") if self.options.bias_term else ("weight",)
         self.is_ordinary = type(self) is Convolution and self.num_bottoms == self.options.axis == 1
+        self.is_dense = group == max(self.written.dilation) == 1
 
     def top_shapes(self, shapes: Shapes) -> list[Shape]:
         axis, sizes = self.top_sizes(shapes)
@@ -171,9 +189,11 @@ class Convolution(_Sliding):
     def forward(self, bottoms: Tensors, blobs: Tensors, training: bool) -> Tensors:
         x = bottoms[0]
         if self.is_ordinary and x.dim() == 4:  # the general way costs a small net a tenth
-            _, stride, pad, dilation = self.planar
+            kernel, stride, pad, dilation = self.planar
             x = self.fitted(x, self.planar) if self.may_overhang else x
             bias = blobs[1] if len(blobs) > 1 else None
+            if self.is_dense and _suits_columns(x, blobs):
+                return [_convolve_by_columns(x, blobs[0], kernel, bias, stride, pad)]
             return [F.conv2d(x, blobs[0], bias, stride, pad, dilation, self.options.group)]
         return super().forward(bottoms, blobs, training)
 
