@@ -17,7 +17,9 @@ from torch import Tensor
 import torchops
 
 FEATURES, CLASSES = 768, 50257  # GPT-2's
+ROWS, FEW_ROWS = 2048, 32
 REPEATS = 3
+HAS_BFLOAT16 = torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
 def unfused(input: Tensor, weight: Tensor, target: Tensor, reduction: str) -> Tensor:
@@ -38,10 +40,16 @@ class Case:
     device: str
     dtype: torch.dtype = torch.float32
     reduction: str = "mean"
-    rows: int = 2048
+    rows: int = ROWS
 
     def __str__(self) -> str:
-        return f'{str(self.dtype).removeprefix("torch.")} "{self.reduction}"'
+        name = f'{str(self.dtype).removeprefix("torch.")} "{self.reduction}"'
+        return name if self.rows == ROWS else f"{name}, N = {self.rows}"
+
+    def contenders(self) -> list[str]:
+        """Without oneDNN's bfloat16, a step of torch's takes minutes unless there are few rows."""
+        crawls = self.device == "cpu" and self.dtype == torch.bfloat16 and not HAS_BFLOAT16
+        return ["torchops"] if crawls and self.rows > FEW_ROWS else list(LOSSES)
 
     def tensors(self) -> tuple[Tensor, Tensor, Tensor]:
         torch.manual_seed(0)
@@ -80,10 +88,11 @@ def peak_mib(case: Case, name: str) -> float:
 
 def comparison(case: Case) -> list[object]:
     verify(case)
-    tensors = case.tensors()
-    times = time_cpu({name: partial(case.step, name, *tensors) for name in LOSSES}, REPEATS)
-    memory = {name: in_fresh_process(peak_mib, case, name) for name in LOSSES}
-    return [case, *times.values(), *memory.values(), memory["torchops"] / memory["Unfused"]]
+    tensors, names = case.tensors(), case.contenders()
+    times = time_cpu({name: partial(case.step, name, *tensors) for name in names}, REPEATS)
+    memory = {name: in_fresh_process(peak_mib, case, name) for name in names}
+    share = memory["torchops"] / memory["Unfused"] if "Unfused" in memory else ""
+    return [case, *(figures.get(name, "") for figures in (times, memory) for name in LOSSES), share]
 
 
 def growth(device: str) -> Iterator[list[object]]:
@@ -98,6 +107,8 @@ def main() -> None:
     device = parser.parse_args().device
     cases = [Case(device, reduction=reduction) for reduction in ("mean", "sum", "none")]
     cases += [Case(device, torch.bfloat16, reduction) for reduction in ("mean", "none")]
+    if len(cases[-1].contenders()) == 1:
+        cases.append(Case(device, torch.bfloat16, rows=FEW_ROWS))
     print(describe(device))
     header = [f"{name}, {unit}" for unit in ("ms", "MiB") for name in LOSSES]
     header = ["", *header, "Our memory / unfused"]

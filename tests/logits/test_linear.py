@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import torchops
 from tests.logits import oracle
-from torchops.logits import _linear_chunks
+from torchops.logits import _linear_chunks, _linear_products
 
 EVERY_OPTION = {"label_smoothing": 0.2, "z_loss": 0.1, "softcap": 3.0, "logit_scale": 1.7}
 
@@ -61,6 +61,14 @@ def ignoring(request, monkeypatch):
     """Ignored rows are skipped on the CPU; the CPU also runs what other devices do."""
     if request.param == "masking":
         monkeypatch.setattr(_linear_chunks, "_can_count_without_waiting", lambda target: False)
+
+
+@pytest.fixture(params=["half products", "widened products"])
+def multiplying(request, monkeypatch):
+    """Every CPU runs what those with and without instructions for half types do, in many tiles."""
+    has_instructions = request.param == "half products"
+    monkeypatch.setattr(_linear_products, "_cpu_multiplies", lambda dtype: has_instructions)
+    monkeypatch.setattr(_linear_products, "_TILE_ELEMENTS", 150)
 
 
 @pytest.mark.parametrize("chunk_size", [None, 1, 8, 2**40])
@@ -130,7 +138,7 @@ def test_backward_twice_with_different_upstreams(device):
 @pytest.mark.unemulated
 @pytest.mark.parametrize("reduction", ["none", "mean"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_half_precision_does_not_drift_with_the_number_of_chunks(device, dtype, reduction):
+def test_half_precision_does_not_drift_over_many_chunks(device, multiplying, dtype, reduction):
     tensors = problem(device, (2048,), 16, 24, dtype)
     tensors["input"] += 2  # so that the sums grow
     options = {"reduction": reduction, "chunk_size": 2}
@@ -141,7 +149,7 @@ def test_half_precision_does_not_drift_with_the_number_of_chunks(device, dtype, 
 
 @pytest.mark.parametrize("reduction", ["none", "mean"])
 @pytest.mark.parametrize(("scale", "class_weight"), [(2.0**20, 1.0), (1e-9, 1.0), (1.0, 1e6)])
-def test_float16_autocast_neither_overflows_nor_underflows(device, reduction, scale, class_weight):
+def test_float16_autocast_stays_in_range(device, multiplying, reduction, scale, class_weight):
     tensors = problem(device, (300,), dtype=torch.float32)
     tensors["input"][:, 0], tensors["linear_weight"][:, 0] = 1000, 0
     tensors["target"].fill_(3)  # a chunk's sum for that class is far beyond 65,504
@@ -153,7 +161,7 @@ def test_float16_autocast_neither_overflows_nor_underflows(device, reduction, sc
     assert max(relative_errors(actual, exact(tensors, **options)).values()) < 2e-3
 
 
-def test_float16_keeps_the_gradients_of_rare_classes(device):
+def test_float16_keeps_the_gradients_of_rare_classes(device, multiplying):
     tensors = problem(device, (64,), 8, 200, torch.float32)
     tensors["linear_bias"][100:] = -15  # probabilities of about 1e-9
     tensors["target"] %= 100
@@ -163,7 +171,7 @@ def test_float16_keeps_the_gradients_of_rare_classes(device):
 
 
 @pytest.mark.parametrize("extreme", ["ignored upstream", "counts", "weight"])
-def test_float16_scaling_allows_for_extremes(device, ignoring, extreme):
+def test_float16_scaling_allows_for_extremes(device, ignoring, multiplying, extreme):
     tensors = problem(device, dtype=torch.float32)
     upstream = torch.ones(3, 7, device=device)
     if extreme == "ignored upstream":
@@ -199,7 +207,7 @@ def test_the_losses_of_rows_are_no_view():
     assert not torchops.linear_cross_entropy(**problem("cpu"), reduction="none")._is_view()
 
 
-def test_autocast_takes_mixed_dtypes_and_leaves_float64(device):
+def test_autocast_takes_mixed_dtypes_and_leaves_float64(device, multiplying):
     tensors = problem(device, dtype=torch.float32)
     tensors["input"] = tensors["input"].bfloat16()
     with torch.autocast(device, dtype=torch.bfloat16):
@@ -233,6 +241,25 @@ def test_ignored_rows_and_frozen_tensors_cost_no_product(options, products):
     tensors = problem("cpu", (40,))
     del tensors["linear_bias"]
     assert products_in_rows(tensors, 6, 19, chunk_size=8, **options) == products * 30
+
+
+@pytest.mark.parametrize(
+    ("capabilities", "onednn", "factors"),
+    [
+        ({"avx512_bf16": True}, True, "c10::BFloat16"),
+        ({"avx512_bf16": True}, False, "float"),
+        ({"avx512_f": True}, True, "float"),
+    ],
+)
+def test_a_cpu_multiplies_in_bfloat16_only_where_it_can(monkeypatch, capabilities, onednn, factors):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: capabilities)
+    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: onednn)
+    profiling = profile(activities=[ProfilerActivity.CPU], record_shapes=True)
+    with profiling as run, torch.autocast("cpu"):
+        value_and_gradients(torchops.linear_cross_entropy, problem("cpu", dtype=torch.float32))
+    events = run.profiler.kineto_results.events()
+    products = [e for e in events if e.name() in ("aten::mm", "aten::addmm", "aten::addmm_")]
+    assert {product.dtypes()[0] for product in products} == {factors}
 
 
 def peak_bytes(function):

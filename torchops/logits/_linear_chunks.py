@@ -13,13 +13,12 @@ from torch import Tensor
 from torchops._dtypes import compute_dtype
 from torchops.logits import _operators
 from torchops.logits._conventions import NONE, LossOptions
+from torchops.logits._linear_products import add_weight_gradient, features_gradient, write_logits
 from torchops.logits._reference import CrossEntropyTerms
 
 # Below these, reading the weight again for each chunk and the calls themselves begin to cost.
 _LEAST_CHUNK_ROWS = 128
 _LEAST_CHUNK_BYTES = 4 << 20
-# Of the weight's gradient at once, where a product cannot add into float32 by itself.
-_TILE_ELEMENTS = 1 << 20
 # For the logits' largest gradient in float16: high enough for probabilities down to 1e-10 to count,
 # with room left for a z-loss.
 _FLOAT16_PEAK = 256
@@ -72,10 +71,7 @@ def losses_and_gradients(
     for rows, features in _chunks(input, target, options.ignore_index, chunk_size):
         features = features.to(dtype)
         logits = buffer[: len(features)]
-        if linear_bias is None:
-            torch.mm(features, linear_weight.T, out=logits)
-        else:
-            torch.addmm(linear_bias, features, linear_weight.T, out=logits)
+        write_logits(logits, features, linear_weight, linear_bias)
         problem = (target[rows], weight, *options)
         losses[rows], *saved = _operators.cross_entropy(logits, *problem, True)
         if not any(wanted):
@@ -90,11 +86,11 @@ def losses_and_gradients(
         if for_target:
             grad_target[rows] = of_target
         if for_input:
-            grad_input[rows] = (logits @ linear_weight).to(grad_input.dtype)
+            grad_input[rows] = features_gradient(logits, linear_weight)
         if for_linear_weight:
-            _add_product(grad_linear_weight, logits.T, features)
+            add_weight_gradient(grad_linear_weight, logits, features)
         if for_bias:
-            _add_product(grad_bias.unsqueeze(1), logits.T, features.new_ones(len(features), 1))
+            add_weight_gradient(grad_bias.unsqueeze(1), logits, features.new_ones(len(features), 1))
     return losses, gradients if unit is None else [gradient.mul_(unit) for gradient in gradients]
 
 
@@ -144,18 +140,3 @@ def _chunks(
     for start in range(0, len(input), size):
         rows = slice(start, start + size)
         yield rows, input[rows] if counted is None else input[rows].where(counted[rows, None], 0)
-
-
-def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    """`total += left @ right`, where the factors may have half the precision of `total`."""
-    if left.dtype == total.dtype:
-        total.addmm_(left, right)
-    elif total.is_cuda:
-        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
-    else:
-        # A sum over a chunk could overflow float16.
-        dtype = total.dtype if left.dtype == torch.float16 else left.dtype
-        right = right.to(dtype)
-        tile = max(_TILE_ELEMENTS // max(*right.shape, 1), 1)
-        for of_total, of_left in zip(total.split(tile), left.split(tile), strict=True):
-            of_total += of_left.to(dtype) @ right
