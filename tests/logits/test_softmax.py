@@ -15,6 +15,15 @@ each_function = pytest.mark.parametrize(
 )
 
 
+def exact_gradient(theirs, output, upstream):
+    """Torch's backward in float64, which too starts from the output as it was rounded."""
+    aten = torch.ops.aten
+    backward = (
+        aten._softmax_backward_data if theirs is torch.softmax else aten._log_softmax_backward_data
+    )
+    return backward(upstream, output.detach().cpu().double(), 1, torch.float64)
+
+
 @each_function
 @each_layout
 @each_dtype
@@ -27,15 +36,21 @@ def test_values_and_gradients(device, ours, theirs, layout, dtype):
     assert_matches(output, theirs(values, 1), scale=1e-30 if theirs is torch.softmax else 1)
     assert torch.equal(input.detach().cpu().double(), values)
 
-    # Torch's backward too starts from the output as it was rounded.
-    rounded = output.detach().cpu().double()
-    aten = torch.ops.aten
-    backward = (
-        aten._softmax_backward_data if theirs is torch.softmax else aten._log_softmax_backward_data
-    )
-    expected = backward(upstream, rounded, 1, torch.float64)
+    expected = exact_gradient(theirs, output, upstream)
     (gradient,) = torch.autograd.grad(output, input, upstream.to(device, dtype))
     assert_matches(gradient, expected, scale=max(expected.abs().max().item(), 1))
+
+
+@pytest.mark.unemulated
+@each_function
+@pytest.mark.parametrize(("batch", "dtype"), [(2, torch.float32), (4, torch.bfloat16)])
+def test_a_gradient_that_bypasses_the_caches(device, ours, theirs, batch, dtype):
+    # Over 32 MiB, in planes that start at every offset from a cache line.
+    input = torch.randn(batch, 21, 200_003, device=device, dtype=dtype, requires_grad=True)
+    upstream = torch.randn_like(input)
+    output = ours(input, 1)
+    expected = exact_gradient(theirs, output, upstream.cpu().double())
+    assert_matches(torch.autograd.grad(output, input, upstream)[0], expected)
 
 
 @each_function

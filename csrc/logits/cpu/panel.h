@@ -54,10 +54,13 @@ class Panel {
   Prefetcher next_{};
 };
 
-// Sums `term(c)` over the classes, in blocks that keep the rounding of long rows small.
+// How many classes are summed before they join a total, which keeps the rounding of long rows
+// small.
+constexpr int kTermsPerBlock = 256;
+
+// Sums `term(c)` over the classes.
 template <class Term>
 TORCHOPS_INLINE auto sum_over_classes(int classes, Term term) {
-  constexpr int kTermsPerBlock = 256;
   decltype(term(0)) total{};
   for (int first = 0; first < classes; first += kTermsPerBlock) {
     decltype(total) sum{};

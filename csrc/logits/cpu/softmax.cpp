@@ -97,6 +97,41 @@ void softmax_backward_row(const Stored* output, const Stored* upstream, Stored* 
   });
 }
 
+// A span in planes, each class of which is a run of `rows`. There is too little arithmetic here to
+// hide a panel's copies, so the runs are read where they lie. The next span starts `ahead` later.
+template <class Stored>
+void softmax_backward_span(const Tiling& tiling, const Stored* output, const Stored* upstream,
+                           Stored* gradient, int rows, int64_t ahead, bool log) {
+  using T = Compute<Stored>;
+  const Geometry geometry = tiling.geometry();
+  alignas(kCacheLine) T sums[kMaxSpanRows];
+  alignas(kCacheLine) T block_sums[kMaxSpanRows];
+  std::fill_n(sums, rows, T(0));
+  for (int first = 0; first < geometry.classes; first += kTermsPerBlock) {
+    std::fill_n(block_sums, round_up(rows, kLanes<T>), T(0));
+    for (int c = first; c < std::min(first + kTermsPerBlock, geometry.classes); ++c) {
+      const int64_t plane = c * geometry.inner;
+      for_each_vector<T>(0, rows, [&](auto place) TORCHOPS_LOOP_BODY {
+        const Native<T> term = place.load(upstream + plane);
+        const Whole<T> whole{place.index};
+        whole.store(block_sums,
+                    whole.load(block_sums) + (log ? term : term * place.load(output + plane)));
+      });
+    }
+    std::transform(sums, sums + rows, block_sums, sums, std::plus<T>());
+  }
+  for (int c = 0; c < geometry.classes; ++c) {
+    const int64_t plane = c * geometry.inner;
+    write_run(gradient + plane, rows, tiling.streams(), [&](auto place) TORCHOPS_LOOP_BODY {
+      prefetch(output + plane + place.index, ahead);
+      prefetch(upstream + plane + place.index, ahead);
+      place.write(gradient + plane,
+                  softmax_gradient<Math>(place.load(output + plane), place.load(upstream + plane),
+                                         place.load(sums), log));
+    });
+  }
+}
+
 // Leaves the gradient in `upstream`.
 template <class V>
 void softmax_backward_group(const V* output, V* upstream, int classes, bool log) {
@@ -130,6 +165,20 @@ void softmax_backward_rows(const Tiling& tiling, bool log, const Stored* output,
     for (int64_t row = 0; row < rows; ++row, start += classes) {
       softmax_backward_row(output + start, upstream + start, gradient + start, classes, log,
                            tiling.streams());
+    }
+  });
+}
+
+template <class Stored>
+void softmax_backward_planes(const Tiling& tiling, bool log, const Stored* output,
+                             const Stored* upstream, Stored* gradient) {
+  tiling.in_parallel([&](int64_t begin, int64_t end) {
+    for (int64_t index = begin; index < end; ++index) {
+      const Span span = tiling[index];
+      const int64_t start = tiling.geometry().start(span.first);
+      const int64_t ahead = tiling.geometry().start(span.first + span.count) - start;
+      softmax_backward_span(tiling, output + start, upstream + start, gradient + start, span.count,
+                            ahead, log);
     }
   });
 }
@@ -170,11 +219,13 @@ void softmax(const Geometry& geometry, bool log, Source input, Sink output) {
 
 void softmax_backward(const Geometry& geometry, bool log, Source output, Source upstream,
                       Sink gradient) {
-  const Tiling tiling(geometry, output.dtype, /*least_vectors=*/1);
-  if (tiling.along_rows()) {
+  const Tiling tiling(geometry, output.dtype, /*least_vectors=*/1,
+                      /*least_planar_rows=*/kMaxSpanRows);
+  if (tiling.along_rows() || tiling.in_planes()) {
     visit_dtype(output.dtype, [&]<class Stored>() {
-      softmax_backward_rows(tiling, log, output.as<Stored>(), upstream.as<Stored>(),
-                            gradient.as<Stored>());
+      const auto kernel =
+          tiling.along_rows() ? softmax_backward_rows<Stored> : softmax_backward_planes<Stored>;
+      kernel(tiling, log, output.as<Stored>(), upstream.as<Stored>(), gradient.as<Stored>());
     });
   } else {
     visit_compute(output.dtype, [&]<class T>() {

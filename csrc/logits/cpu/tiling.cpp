@@ -6,8 +6,6 @@ namespace {
 // Panels stay in the L1 cache; one that is not in planes shares it with its flat copy.
 constexpr int kPlanarSpanBytes = 12 << 10;
 constexpr int kFlatSpanBytes = 6 << 10;
-// But planes are only read fast in runs of several cache lines, even if the panel then goes to L2.
-constexpr int kLeastPlanarRows = 128;
 constexpr int kMostPlanarSpanBytes = 512 << 10;
 constexpr int64_t kLeastStreamedBytes = 32 << 20;
 // A shorter row that ends inside a cache line has too few whole ones to be worth streaming.
@@ -24,7 +22,8 @@ bool needs_contiguous_rows(const Geometry& geometry) {
   return geometry.inner > 1 && geometry.inner < 16 && geometry.classes >= 4096;
 }
 
-Tiling::Tiling(const Geometry& geometry, DType dtype, int least_vectors) : geometry_(geometry) {
+Tiling::Tiling(const Geometry& geometry, DType dtype, int least_vectors, int least_planar_rows)
+    : geometry_(geometry) {
   const bool is_double = dtype == DType::kFloat64;
   const int lanes = is_double ? kLanes<double> : kLanes<float>;
   const int stored_bytes = is_double ? 8 : dtype == DType::kFloat32 ? 4 : 2;
@@ -46,7 +45,7 @@ Tiling::Tiling(const Geometry& geometry, DType dtype, int least_vectors) : geome
     // Whole cache lines of any type.
     constexpr int kStep = kCacheLine / 2;
     const int64_t bytes =
-        std::clamp<int64_t>(kLeastPlanarRows * row_bytes, kPlanarSpanBytes, kMostPlanarSpanBytes);
+        std::clamp<int64_t>(least_planar_rows * row_bytes, kPlanarSpanBytes, kMostPlanarSpanBytes);
     max_rows_ = std::min(rows_within(bytes, kStep), geometry.inner);
     spans_per_slab_ = ceil_div(geometry.inner, max_rows_);
   }

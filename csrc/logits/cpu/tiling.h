@@ -7,6 +7,8 @@
 namespace torchops::logits {
 
 constexpr int kMaxSpanRows = 1024;
+// Planes are only read fast in runs of several cache lines, even if a panel then goes to L2.
+constexpr int kLeastPlanarRows = 128;
 
 // Consecutive rows.
 struct Span {
@@ -20,10 +22,10 @@ class Tiling {
  public:
   // Contiguous rows of fewer than `least_vectors` vectors go through panels: there, the kernel's
   // work for each row would cost more than transposing it.
-  Tiling(const Geometry& geometry, DType dtype, int least_vectors);
+  Tiling(const Geometry& geometry, DType dtype, int least_vectors,
+         int least_planar_rows = kLeastPlanarRows);
 
-  // Whether a vector holds classes of one row. If not, it holds one class of several rows, and
-  // spans go through a Panel.
+  // Whether a vector holds classes of one row. If not, it holds one class of several rows.
   bool along_rows() const { return along_rows_; }
   // Whether a span lies within one outer index, so that each class of it is a contiguous run.
   bool in_planes() const { return spans_per_slab_ > 0; }
