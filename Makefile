@@ -42,7 +42,7 @@ check-cuda: install
 
 # Installs nothing, as GPU machines are often offline: $(PYTHON) must already have a CUDA torch.
 gpu-report:
-	$(PYTHON) tools/gpu_report.py $(ARGS)
+	$(PYTHON) -m tools.gpu_report $(ARGS)
 
 lint: install $(VENV)/group-lint
 	$(BIN)/ruff check .

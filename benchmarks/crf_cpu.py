@@ -2,14 +2,12 @@
 
 import argparse
 from collections.abc import Callable
-from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
-from lattice_cases import ellipsoids, load_photo
+from crf_cases import CASES, Case
 from pydensecrf import densecrf as peer
 from resident import in_fresh_process, peak_resident_mib
 from timing import describe, print_table, time_cpu
@@ -18,47 +16,14 @@ import torchops
 from torchops.compat.pydensecrf import densecrf as drop_in
 from torchops.compat.pydensecrf import utils
 
-# smooth_sigma, smooth_weight, sigma_spatial, sigma_color, weight
-DEEPLAB = 1, 3, 67, 3, 4
-PYDENSECRF_EXAMPLE = 3, 3, 80, 13, 10
-LOCAL = 1, 1, 5, 10, 3
-
-
-@dataclass(frozen=True)
-class Case:
-    name: str
-    classes: int = 21
-    iterations: int = 5
-    batch: int = 1
-    parameters: tuple[int, ...] = DEEPLAB
-    is_volume: bool = False
-
-
-CASES = [
-    Case("The defaults"),
-    Case("pydensecrf's example values", parameters=PYDENSECRF_EXAMPLE),
-    Case("2 classes", classes=2),
-    Case("81 classes", classes=81),
-    Case("171 classes", classes=171),
-    Case("10 iterations", iterations=10),
-    Case("A batch of 4", batch=4),
-    Case("96³ volume, 4 classes", classes=4, parameters=LOCAL, is_volume=True),
-]
-
 
 def contenders(case: Case) -> dict[str, Callable[[], Any]]:
-    image = (ellipsoids() if case.is_volume else load_photo("astronaut")).clamp(0, 255).byte()
-    image = image.repeat_interleave(case.batch, dim=0)
+    logits, image = case.tensors()
     shape = image.shape[2:]
-    coarse = torch.randn(
-        case.batch, case.classes, *[8] * len(shape), generator=torch.Generator().manual_seed(0)
-    )
-    logits = F.interpolate(2 * coarse, shape, mode="trilinear" if case.is_volume else "bilinear")
     energies = (-logits.flatten(2)).numpy()
     pixels = image.movedim(1, -1).contiguous().numpy()
     smooth_sigma, smooth_weight, sigma_spatial, sigma_color, weight = case.parameters
-    names = "smooth_sigma", "smooth_weight", "sigma_spatial", "sigma_color", "weight"
-    options = dict(zip(names, case.parameters, strict=True), iterations=case.iterations)
+    options = case.options()
 
     def run_item(module: ModuleType, item: int) -> Any:
         if case.is_volume:

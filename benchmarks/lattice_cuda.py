@@ -1,76 +1,78 @@
-"""The filter on a GPU: checked against the CPU kernels, then timed."""
+"""The filter on a GPU: checked against the CPU kernels, then timed beside plain torch."""
 
-import argparse
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
+from gpu import DEVICE, gpu_times, on_device, print_profile, sized, wall_time
 from lattice_cases import Case, cases
-from timing import describe, print_table, time_cpu, time_cuda
+from timing import describe, print_table
+from torch import Tensor
 
 import torchops
+from torchops.lattice import _reference
+from torchops.lattice._lattice import plan_call
 
 
-def wall_time(function: Callable[[], Any]) -> float:
-    """From an idle GPU to a finished result, Python and launches included."""
-    contender = {"call": lambda: (function(), torch.cuda.synchronize())}
-    return time_cpu(contender, repeats=100)["call"]
+def calls(case: Case) -> dict[str, Callable[[], Any]]:
+    data, pos = on_device(case.data()), on_device(case.pos)
+    lattice = torchops.Lattice(pos)
+    inputs = data.clone().requires_grad_(), pos.clone().requires_grad_()
+    cotangent = torch.randn_like(data)
+    last = data.movedim(1, -1).contiguous().movedim(-1, 1)
+    half = data.bfloat16()
+    # The plain kernels gather and scatter with torch's operators, on the same built lattice.
+    plain_call = plan_call(data, lattice._structure, None, normalize=True)
+
+    def with_backward() -> tuple[Tensor, ...]:
+        return torch.autograd.grad(torchops.permutohedral_filter(*inputs, True), inputs, cotangent)
+
+    return {
+        "Build and filter": lambda: torchops.permutohedral_filter(data, pos, True),
+        "With backward": with_backward,
+        "Filter": lambda: lattice.filter(data, True),
+        "Filter in plain torch": lambda: _reference.filter(*plain_call)[0],
+        "Filter, GPU time": lambda: lattice.filter(data, True),
+        "channels_last": lambda: lattice.filter(last, True),
+        "bfloat16": lambda: lattice.filter(half, True),
+    }
+
+
+WALL_TIMES = ["Build and filter", "With backward", "Filter", "Filter in plain torch"]
+GPU_TIMES = ["Filter, GPU time", "channels_last", "bfloat16"]
 
 
 def measure(case: Case) -> list[object]:
-    data, pos = case.data().cuda(), case.pos.cuda()
-    lattice = torchops.Lattice(pos)
-    expected = torchops.permutohedral_filter(case.data(), case.pos, True)
-    torch.testing.assert_close(lattice.filter(data, True).cpu(), expected, rtol=1e-4, atol=1e-6)
-
-    inputs = data.clone().requires_grad_(), pos.clone().requires_grad_()
-    cotangent = torch.randn_like(data)
-
-    def training_step() -> Any:
-        return torch.autograd.grad(torchops.permutohedral_filter(*inputs, True), inputs, cotangent)
-
-    last = data.permute(0, *range(2, data.dim()), 1).contiguous().movedim(-1, 1)
-    half = data.bfloat16()
-    return [
-        case.name,
-        case.channels,
-        lattice.num_vertices,
-        wall_time(lambda: torchops.permutohedral_filter(data, pos, True)),
-        wall_time(training_step),
-        wall_time(lambda: lattice.filter(data, True)),
-        *(time_cuda(lambda x=x: lattice.filter(x, True))[0] for x in (data, last, half)),
-    ]
+    functions = calls(case)
+    data, pos = on_device(case.data()), on_device(case.pos)
+    expected = torchops.permutohedral_filter(data.cpu(), pos.cpu(), True)
+    for name in ("Build and filter", "Filter in plain torch", "channels_last"):
+        torch.testing.assert_close(functions[name]().cpu(), expected, rtol=1e-3, atol=1e-6)
+    times = [wall_time(functions[name]) for name in WALL_TIMES]
+    times += [gpu_times(functions[name])[0] for name in GPU_TIMES]
+    return [case.name, case.channels, torchops.Lattice(pos).num_vertices, *times]
 
 
-def print_profile(case: Case) -> None:
-    inputs = case.data().cuda().requires_grad_(), case.pos.cuda().requires_grad_()
-    repeats = 10
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
-        for _ in range(repeats):
-            torch.autograd.grad(torchops.permutohedral_filter(*inputs, True), inputs, inputs[0])
-        torch.cuda.synchronize()
-    rows = [
-        (
-            event.key.replace("(anonymous namespace)::", "").split("(")[0].split("<")[0],
-            event.count // repeats,
-            event.device_time,
-        )
-        for event in profiler.key_averages()
-        if event.device_time > 0
-    ]
-    title = f"Forward and backward: {case.name}, {case.channels} channels"
-    print_table(title, ["Kernel", "Launches", "µs each"], rows)
+def flat_image() -> list[object]:
+    """Every point falls on the same few vertices: the longest sums that splat can meet."""
+    side = sized(4096, 40)
+    data = torch.rand(1, 3, side, side, device=DEVICE)
+    lattice = torchops.Lattice(torch.zeros_like(data))
+    expected = data.double().mean((2, 3), keepdim=True).float().expand_as(data)
+    torch.testing.assert_close(lattice.filter(data, True), expected, rtol=1e-4, atol=0)
+    return [f"{side} x {side}, one colour", *gpu_times(lambda: lattice.filter(data, True))]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--profile", action="store_true", help="also time each kernel")
-    options = parser.parse_args()
-    header = ["Case", "C", "Vertices", "Build and filter", "With backward", "Filter"]
-    header += ["Filter, GPU time", "channels_last", "bfloat16"]
-    print_table(f"Milliseconds on {describe('cuda')}", header, map(measure, cases()))
-    for case in cases() if options.profile else ():
-        print_profile(case)
+    print(describe(DEVICE))
+    all_cases = list(cases())
+    header = ["Case", "C", "Vertices", *WALL_TIMES, *GPU_TIMES]
+    print_table("The filter, ms", header, map(measure, all_cases))
+    print_table("A flat image, ms", ["Case", "Filter, GPU time"], [flat_image()])
+    for case in (replace(all_cases[index], channels=21) for index in (0, 2)):
+        for name in WALL_TIMES[:2]:
+            print_profile(f"{name.lower()}, {case.name}, C = 21", calls(case)[name])
 
 
 if __name__ == "__main__":

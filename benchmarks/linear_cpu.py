@@ -1,9 +1,8 @@
 """Times the linear loss, forward and backward, and measures its peak memory, beside torch's.
 
-The memory includes the gradients. `--device cuda` runs the same comparison on a GPU.
+The memory includes the gradients.
 """
 
-import argparse
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -37,7 +36,6 @@ if hasattr(torch.nn, "LinearCrossEntropyOptions"):
 
 @dataclass(frozen=True)
 class Case:
-    device: str
     dtype: torch.dtype = torch.float32
     reduction: str = "mean"
     rows: int = ROWS
@@ -48,22 +46,18 @@ class Case:
 
     def contenders(self) -> list[str]:
         """Without oneDNN's bfloat16, a step of torch's takes minutes unless there are few rows."""
-        crawls = self.device == "cpu" and self.dtype == torch.bfloat16 and not HAS_BFLOAT16
+        crawls = self.dtype == torch.bfloat16 and not HAS_BFLOAT16
         return ["torchops"] if crawls and self.rows > FEW_ROWS else list(LOSSES)
 
     def tensors(self) -> tuple[Tensor, Tensor, Tensor]:
         torch.manual_seed(0)
-        like = {"device": self.device, "dtype": self.dtype}
-        input = torch.randn(self.rows, FEATURES, **like).requires_grad_()
-        weight = torch.randn(CLASSES, FEATURES, **like).mul_(0.05).requires_grad_()
-        return input, weight, torch.randint(CLASSES, (self.rows,), device=self.device)
+        input = torch.randn(self.rows, FEATURES, dtype=self.dtype).requires_grad_()
+        weight = torch.randn(CLASSES, FEATURES, dtype=self.dtype).mul_(0.05).requires_grad_()
+        return input, weight, torch.randint(CLASSES, (self.rows,))
 
     def step(self, name: str, input: Tensor, weight: Tensor, target: Tensor) -> list[Tensor]:
         loss = LOSSES[name](input, weight, target, reduction=self.reduction).sum()
-        results = [loss.detach(), *torch.autograd.grad(loss, (input, weight))]
-        if self.device == "cuda":
-            torch.cuda.synchronize()
-        return results
+        return [loss.detach(), *torch.autograd.grad(loss, (input, weight))]
 
 
 def verify(case: Case) -> None:
@@ -77,13 +71,7 @@ def verify(case: Case) -> None:
 
 def peak_mib(case: Case, name: str) -> float:
     case.step(name, *replace(case, rows=8).tensors())
-    step = partial(case.step, name, *case.tensors())
-    if case.device == "cpu":
-        return peak_resident_mib(step)
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    step()
-    return (torch.cuda.max_memory_allocated() - before) / 2**20
+    return peak_resident_mib(partial(case.step, name, *case.tensors()))
 
 
 def comparison(case: Case) -> list[object]:
@@ -95,25 +83,22 @@ def comparison(case: Case) -> list[object]:
     return [case, *(figures.get(name, "") for figures in (times, memory) for name in LOSSES), share]
 
 
-def growth(device: str) -> Iterator[list[object]]:
+def growth() -> Iterator[list[object]]:
     for rows in (1024, 4096):
-        peak = in_fresh_process(peak_mib, Case(device, rows=rows), "torchops")
+        peak = in_fresh_process(peak_mib, Case(rows=rows), "torchops")
         yield [rows, peak, peak - 4 * (rows + CLASSES) * FEATURES / 2**20]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    device = parser.parse_args().device
-    cases = [Case(device, reduction=reduction) for reduction in ("mean", "sum", "none")]
-    cases += [Case(device, torch.bfloat16, reduction) for reduction in ("mean", "none")]
+    cases = [Case(reduction=reduction) for reduction in ("mean", "sum", "none")]
+    cases += [Case(torch.bfloat16, reduction) for reduction in ("mean", "none")]
     if len(cases[-1].contenders()) == 1:
-        cases.append(Case(device, torch.bfloat16, rows=FEW_ROWS))
-    print(describe(device))
+        cases.append(Case(torch.bfloat16, rows=FEW_ROWS))
+    print(describe("cpu"))
     header = [f"{name}, {unit}" for unit in ("ms", "MiB") for name in LOSSES]
     header = ["", *header, "Our memory / unfused"]
     print_table("Linear cross-entropy", header, map(comparison, cases))
-    print_table("Memory by rows", ["N", "Peak, MiB", "Less the gradients"], growth(device))
+    print_table("Memory by rows", ["N", "Peak, MiB", "Less the gradients"], growth())
 
 
 if __name__ == "__main__":

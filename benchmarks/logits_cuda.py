@@ -3,13 +3,16 @@
 TB/s counts the least traffic that the job needs: each full-size tensor read or written once.
 """
 
+import argparse
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import torch
 import torch.nn.functional as F
+from gpu import DEVICE, gpu_times, sized
 from logits_inputs import Input, verify_cross_entropy, verify_softmax
-from timing import describe, print_table, time_cpu, time_cuda
+from timing import describe, print_table, time_cpu
 from torch import Tensor
 
 import torchops
@@ -38,8 +41,15 @@ SOFTMAX_INPUTS = [
 ]
 
 
+def tensors(input: Input) -> tuple[Tensor, Tensor]:
+    rows, classes, *image = input.shape
+    shape = sized(rows, 2), sized(classes, 300), *(sized(length, 8) for length in image)
+    input = replace(input, shape=shape)
+    return input.logits(DEVICE), input.labels(DEVICE)
+
+
 def both_directions(forward: Callable[[], Tensor], logits: Tensor, upstream: Tensor) -> list[float]:
-    return time_cuda(forward, lambda output: torch.autograd.grad(output, logits, upstream))
+    return gpu_times(forward, lambda output: torch.autograd.grad(output, logits, upstream))
 
 
 def pair(forward: float, backward: float) -> str:
@@ -51,21 +61,23 @@ def rates(logits: Tensor, times: list[float], passes: tuple[int, int]) -> str:
     return f"{forward:.2f}, {backward:.2f}"
 
 
-def loss_row(input: Input) -> list[object]:
-    logits, labels = input.logits("cuda"), input.labels("cuda")
+def loss_row(input: Input, peer: Callable[..., Tensor]) -> list[object]:
+    logits, labels = tensors(input)
     verify_cross_entropy(torchops.cross_entropy, logits, labels)
-    torch.compiler.reset()
-    compiled = torch.compile(lambda x, t: F.cross_entropy(x, t), dynamic=False)
-    ours, *others = (
+    ours, theirs = (
         both_directions(partial(loss, logits, labels), logits, logits.new_ones(()))
-        for loss in (torchops.cross_entropy, F.cross_entropy, compiled)
+        for loss in (torchops.cross_entropy, peer)
     )
-    speedups = [sum(other) / sum(ours) for other in others]
-    return [input, *(pair(*t) for t in (ours, *others)), rates(logits, ours, (1, 2)), *speedups]
+    return [input, pair(*ours), pair(*theirs), rates(logits, ours, (1, 2)), sum(theirs) / sum(ours)]
+
+
+def compiled_loss() -> Callable[..., Tensor]:
+    torch.compiler.reset()
+    return torch.compile(lambda x, t: F.cross_entropy(x, t), dynamic=False)
 
 
 def softmax_row(input: Input) -> list[object]:
-    logits = input.logits("cuda")
+    logits, _ = tensors(input)
     upstream = torch.randn_like(logits)
     verify_softmax(torchops.softmax, logits, upstream)
     ours, eager = (
@@ -77,24 +89,34 @@ def softmax_row(input: Input) -> list[object]:
 
 def overhead_row() -> list[object]:
     input = Input((256, 10))
-    logits, labels = input.logits("cuda"), input.labels("cuda")
+    logits, labels = tensors(input)
 
     def step(loss: Callable[..., Tensor]) -> None:
         torch.autograd.grad(loss(logits, labels), logits)
 
     steps = {"ours": partial(step, torchops.cross_entropy), "eager": partial(step, F.cross_entropy)}
-    return [input, *(1e3 * ms for ms in time_cpu(steps, calls=200).values())]
+    return [input, *(1e3 * ms for ms in time_cpu(steps, calls=sized(200, 1)).values())]
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--compiled", action="store_true", help="only beside torch.compile (slow)")
+    options = parser.parse_args()
     torch.manual_seed(0)
-    source = torch.randn(2**28, device="cuda")
-    (copy,) = time_cuda(source.clone)
-    print(f"{describe('cuda')}. A 1 GiB copy moves {2 * source.nbytes / copy / 1e9:.2f} TB/s.")
+    source = torch.randn(sized(2**28, 1024), device=DEVICE)
+    (copy,) = gpu_times(source.clone)
+    print(f"{describe(DEVICE)}. A 1 GiB copy moves {2 * source.nbytes / copy / 1e9:.2f} TB/s.")
+    if options.compiled:
+        print_table(
+            "Cross-entropy beside torch.compile: forward + backward, ms",
+            ["Logits", "torchops", "Compiled", "Our TB/s", "x compiled"],
+            (loss_row(input, compiled_loss()) for input in LOSS_INPUTS[: sized(8, 1)]),
+        )
+        return
     print_table(
         "Cross-entropy: forward + backward, ms",
-        ["Logits", "torchops", "Eager", "Compiled", "Our TB/s", "x eager", "x compiled"],
-        map(loss_row, LOSS_INPUTS),
+        ["Logits", "torchops", "Eager", "Our TB/s", "x eager"],
+        (loss_row(input, F.cross_entropy) for input in LOSS_INPUTS),
     )
     print_table(
         "Softmax: forward + backward, ms",

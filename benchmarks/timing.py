@@ -29,31 +29,6 @@ def time_cpu(
     return {name: statistics.median(times[1:]) for name, times in samples.items()}
 
 
-def time_cuda(
-    first: Callable[[], Any], *later: Callable[[Any], Any], repeats: int = 15
-) -> list[float]:
-    """The median milliseconds that the GPU spends on each phase; a phase takes the last's result.
-
-    Each repeat starts with nothing of its own in the L2 cache, and behind enough queued work that
-    the GPU never waits for Python. So time code that waits for the GPU with `time_cpu` instead.
-    """
-    ballast = torch.empty(1 << 30, dtype=torch.uint8, device="cuda").view(torch.float32)
-    samples = []
-    for _ in range(repeats + 2):
-        events = [torch.cuda.Event(enable_timing=True) for _ in range(len(later) + 2)]
-        for _ in range(4):
-            ballast.sum()
-        events[0].record()
-        result = first()
-        events[1].record()
-        for phase, event in zip(later, events[2:], strict=True):
-            result = phase(result)
-            event.record()
-        torch.cuda.synchronize()
-        samples.append([events[i].elapsed_time(events[i + 1]) for i in range(len(events) - 1)])
-    return [statistics.median(times[2:]) for times in zip(*samples, strict=True)]
-
-
 def describe(device: str) -> str:
     """The hardware and the versions that a table's figures belong to."""
     if device == "cuda":

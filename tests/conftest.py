@@ -1,3 +1,6 @@
+import os
+import sys
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -16,6 +19,10 @@ settings.load_profile("seeded")
 
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 NOT_ON_THE_EMULATOR = {"slow", "compiles", "unemulated"}
+KERNEL_TESTS = ("tests/lattice", "tests/logits", "tests/crf")
+
+# cuDNN would otherwise round float32 factors to 10 bits, and miss the oracles' tolerances.
+torch.backends.cudnn.allow_tf32 = False
 
 
 def pytest_addoption(parser):
@@ -41,12 +48,36 @@ def pytest_generate_tests(metafunc):
 def pytest_collection_modifyitems(config, items):
     if config.getoption("device"):
         items[:] = [item for item in items if "device" in item.fixturenames]
+        # A run that is cut short should have said the most about the kernels.
+        items.sort(key=lambda item: not item.nodeid.startswith(KERNEL_TESTS))
     if torchops.info()["cpu"] == "emulated":
         items[:] = [
             item
             for item in items
             if NOT_ON_THE_EMULATOR.isdisjoint(mark.name for mark in item.iter_markers())
         ]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """Blames a kernel's crash on the test that launched it, and on no later one."""
+    try:
+        return (yield)
+    finally:
+        leave_if_the_gpu_is_spoilt(item)
+
+
+def leave_if_the_gpu_is_spoilt(item):
+    try:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+    except RuntimeError as error:
+        message = f"{item.nodeid} spoilt the CUDA context: {error}"
+        if not hasattr(item.config, "workerinput"):
+            pytest.exit(message, returncode=1)
+        with item.config.pluginmanager.getplugin("capturemanager").global_and_fixture_disabled():
+            print(message, file=sys.stderr, flush=True)
+        os._exit(1)  # pytest-xdist fails this test, and starts another worker.
 
 
 @pytest.fixture(autouse=True)

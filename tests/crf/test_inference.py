@@ -32,10 +32,9 @@ def test_mean_field_follows_its_definition(device, classes, dtype):
 
 @pytest.mark.parametrize("shape", [(20, 24), (6, 8, 10)])
 def test_dense_crf_is_close_to_the_true_gaussians(device, shape):
-    image = (pixel_grid(*shape)[:, -1:] > 4).to(device) * 100 + torch.randint(
-        8, (2, 1, *shape), device=device
-    )
-    logits = torch.randn(2, 3, *shape, device=device)
+    # Drawn on the CPU: the bounds are for these numbers, and a GPU would draw others.
+    image = ((pixel_grid(*shape)[:, -1:] > 4) * 100 + torch.randint(8, (2, 1, *shape))).to(device)
+    logits = torch.randn(2, 3, *shape).to(device)
     options = {"sigma_spatial": 6.0, "sigma_color": 10.0, "weight": 2.0, "smooth_weight": 1.0}
     actual = torchops.dense_crf(logits, image, iterations=5, smooth_sigma=2.0, **options)
     terms = [

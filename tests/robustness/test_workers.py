@@ -3,6 +3,7 @@
 import multiprocessing
 
 import pytest
+import torch
 from torch.utils.data import DataLoader, Dataset
 
 from tests.robustness.workloads import Workloads, assert_same
@@ -11,8 +12,8 @@ from tests.robustness.workloads import Workloads, assert_same
 class Results(Dataset):
     """Workers inherit the workloads, Lattice included, or are sent a pickle of them."""
 
-    def __init__(self):
-        self.workloads = Workloads()
+    def __init__(self, backward):
+        self.workloads = Workloads(backward=backward)
 
     def __len__(self):
         return 2
@@ -28,7 +29,8 @@ class Results(Dataset):
 def test_workers_give_the_parents_results(method):
     if method not in multiprocessing.get_all_start_methods():
         pytest.skip(f"this platform cannot {method}")
-    dataset = Results()
+    # Where there is an accelerator, autograd has threads, and torch refuses backward after a fork.
+    dataset = Results(backward=method != "fork" or not torch.accelerator.is_available())
     expected = dataset[0]
     options = {"num_workers": 2, "multiprocessing_context": method, "timeout": 120}
     first, second = DataLoader(dataset, batch_size=None, **options)

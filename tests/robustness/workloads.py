@@ -15,7 +15,8 @@ class Workloads:
         *("softmax_rows", "softmax_planes", "loss_rows", "loss_planes", "strided_loss"),
     )
 
-    def __init__(self, seed=0, side=72, device="cpu"):
+    def __init__(self, seed=0, side=72, device="cpu", backward=True):
+        self.backward = backward
         generator = torch.Generator().manual_seed(seed)
 
         def uniform(*shape):
@@ -39,10 +40,10 @@ class Workloads:
         def call(data, pos):
             return torchops.permutohedral_filter(data, pos, True)
 
-        return _with_gradients(call, self.planes, self.image * 9)
+        return self._with_gradients(call, self.planes, self.image * 9)
 
     def shared_lattice(self):
-        return _with_gradients(self.lattice.filter, self.planes)
+        return self._with_gradients(self.lattice.filter, self.planes)
 
     def hashed_lattice(self):
         return [torchops.permutohedral_filter(self.far_flung[:, :2], self.far_flung)]
@@ -55,19 +56,19 @@ class Workloads:
         return [self._crf(self.planes)]
 
     def trained_crf(self):
-        return _with_gradients(self._crf, self.planes)
+        return self._with_gradients(self._crf, self.planes)
 
     def crf_loss(self):
         def call(logits):
             return torchops.dense_crf_loss(logits, self.image, sigma_spatial=9, sigma_color=0.2)
 
-        return _with_gradients(call, self.planes)
+        return self._with_gradients(call, self.planes)
 
     def softmax_rows(self):
-        return _with_gradients(lambda logits: torchops.softmax(logits, 1), self.rows)
+        return self._with_gradients(lambda logits: torchops.softmax(logits, 1), self.rows)
 
     def softmax_planes(self):
-        return _with_gradients(lambda logits: torchops.log_softmax(logits, 1), self.planes)
+        return self._with_gradients(lambda logits: torchops.log_softmax(logits, 1), self.planes)
 
     def loss_rows(self):
         return self._loss(self.rows, self.row_labels)
@@ -82,13 +83,13 @@ class Workloads:
         return torchops.dense_crf(logits, self.image, iterations=2, sigma_color=0.2)
 
     def _loss(self, logits, target):
-        return _with_gradients(lambda input: torchops.cross_entropy(input, target), logits)
+        return self._with_gradients(lambda input: torchops.cross_entropy(input, target), logits)
 
-
-def _with_gradients(function, *inputs):
-    inputs = [tensor.detach().requires_grad_() for tensor in inputs]
-    output = function(*inputs)
-    return [output.detach(), *torch.autograd.grad(output, inputs, output.detach())]
+    def _with_gradients(self, function, *inputs):
+        inputs = [tensor.detach().requires_grad_() for tensor in inputs]
+        output = function(*inputs)
+        gradients = torch.autograd.grad(output, inputs, output.detach()) if self.backward else ()
+        return [output.detach(), *gradients]
 
 
 def assert_same(actual, expected):

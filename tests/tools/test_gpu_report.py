@@ -1,12 +1,13 @@
 """The GPU report's handling of stages, with small Python commands in their place."""
 
-import subprocess
 import sys
+import zipfile
 
 import pytest
 
-from tools import gpu_report
-from tools.gpu_report import Step
+from tests.processes import ROOT, run_python
+from tools import gpu_report, gpu_steps
+from tools.gpu_steps import Step
 
 
 def python_step(name, code, limit_seconds=30, **options):
@@ -15,8 +16,9 @@ def python_step(name, code, limit_seconds=30, **options):
 
 @pytest.fixture
 def run(tmp_path):
-    def run(*steps, budget=60):
-        passed = gpu_report.run_steps(list(steps), tmp_path, tmp_path / "out", budget)
+    def run(*steps, budget=60, together=False):
+        rounds = [list(steps)] if together else [[step] for step in steps]
+        passed = gpu_steps.run_rounds(rounds, tmp_path, tmp_path / "out", budget)
         return passed, (tmp_path / "out" / "gpu-report.md").read_text()
 
     return run
@@ -56,7 +58,7 @@ def test_the_budget_caps_a_step_and_fails_the_rest(run):
 
 @pytest.mark.slow
 def test_a_step_that_ignores_the_interrupt_is_killed_with_its_children(run, monkeypatch):
-    monkeypatch.setattr(gpu_report, "GRACE_SECONDS", 0.1)
+    monkeypatch.setattr(gpu_steps, "GRACE_SECONDS", 0.1)
     code = (
         "import fcntl, os, signal, time; signal.signal(signal.SIGINT, signal.SIG_IGN); "
         "lock = open('lock', 'w'); fcntl.flock(lock, fcntl.LOCK_EX); os.fork(); time.sleep(60)"
@@ -76,21 +78,50 @@ def test_the_report_exists_before_the_run_ends(run):
 def test_long_output_keeps_its_end_and_names_its_log(run, tmp_path):
     _, report = run(python_step("long", "print(*range(100), sep='\\n')", lines_if_passed=2))
     assert "[98 earlier lines are in long.log]\n98\n99\n" in report
-    assert (tmp_path / "out" / "long.log").read_text().startswith("0\n1\n")
+    assert zipfile.Path(tmp_path / "out/gpu-logs.zip", "long.log").read_text().startswith("0\n1\n")
+    assert len(list((tmp_path / "out").iterdir())) == 2
+
+
+def test_the_steps_of_a_round_run_side_by_side(run):
+    meet = "import os\nopen('{}', 'w')\nwhile not os.path.exists('{}'): pass"
+    steps = [python_step(own, meet.format(own, other)) for own, other in ("ab", "ba")]
+    assert run(*steps, together=True)[0]
 
 
 def test_every_cuda_benchmark_is_planned(tmp_path):
     (tmp_path / "benchmarks").mkdir()
     for name in ("a_cuda", "a_cpu", "b_cuda"):
         (tmp_path / "benchmarks" / f"{name}.py").touch()
-    names = [step.name for step in gpu_report.plan(tmp_path) if step.stage == "benchmarks"]
-    assert names == ["a_cuda", "b_cuda"]
+    rounds = [steps for steps in gpu_report.plan(tmp_path) if steps[-1].stage == "benchmarks"]
+    assert [[step.name for step in steps] for steps in rounds] == [["a_cuda"], ["b_cuda"]]
 
 
 def test_a_stage_runs_alone_and_its_failure_is_the_exit_status(tmp_path):
-    command = [sys.executable, gpu_report.__file__, "--out", tmp_path, "--budget=0"]
-    assert subprocess.run([*command, "racecheck"], capture_output=True).returncode == 1
+    command = ["-m", "tools.gpu_report", "--out", tmp_path, "--budget=0"]
+    assert run_python(*command, "racecheck", check=False).returncode == 1
     report = (tmp_path / "gpu-report.md").read_text()
     assert "## racecheck" in report
     assert "memcheck" not in report
-    assert b"stages must be among" in subprocess.run([*command, "race"], capture_output=True).stderr
+    assert "stages must be among" in run_python(*command, "race", check=False).stdout
+
+
+SPOILING_TESTS = """
+import torch
+
+def test_before(): pass
+
+def test_crash():
+    def synchronize(): raise RuntimeError("an illegal memory access")
+    torch.cuda.is_initialized, torch.cuda.synchronize = lambda: True, synchronize
+
+def test_after(): pass
+"""
+
+
+@pytest.mark.slow
+def test_a_crashing_kernel_fails_only_its_own_test(tmp_path):
+    (tmp_path / "test_spoil.py").write_text(SPOILING_TESTS)
+    command = ["-m", "pytest", "-n1", "-p", "tests.conftest", "-c", ROOT / "pyproject.toml"]
+    output = run_python(*command, tmp_path, check=False).stdout
+    assert "test_crash spoilt the CUDA context: an illegal memory access" in output
+    assert "1 failed, 2 passed" in output
