@@ -22,13 +22,16 @@ struct Operands {
   OptionalTensor weight;
   CrossEntropy problem{};
 
+  // All full-size tensors share one geometry, so the input keeps its gaps only if it is the only
+  // one.
   Operands(const Tensor& any_input, const Tensor& any_target, const OptionalTensor& any_weight,
            int64_t ignore_index, int64_t reduction, double label_smoothing, double z_loss,
-           double softcap, double logit_scale)
+           double softcap, double logit_scale, bool makes_gradient)
       : guard(any_input),
-        layout(any_input, any_input.dim() > 1),
+        layout(any_input, any_input.dim() > 1,
+               holds_labels(any_target) && !makes_gradient ? row_gap(any_input) : 0),
         rows(layout.working.without(any_input.dim() > 1)),
-        input(layout.fit(any_input)),
+        input(layout.geometry.gap ? any_input : layout.fit(any_input)),
         target(holds_labels(any_target) ? rows.fit(any_target) : layout.fit(any_target)) {
     require_same_device(input, any_target);
     require(layout.geometry.classes > 0, "expected at least one class");
@@ -82,7 +85,7 @@ std::tuple<Tensor, Tensor, Tensor> run_forward(Tensor input, Tensor target, Opti
                                                double label_smoothing, double z_loss,
                                                double softcap, double logit_scale, bool widen) {
   Operands operands(input, target, weight, ignore_index, reduction, label_smoothing, z_loss,
-                    softcap, logit_scale);
+                    softcap, logit_scale, false);
   const Tensor loss = operands.losses().empty(widen ? compute_type(input) : input.scalar_type());
   const Tensor statistics = allocate(operands.statistics_sizes(), compute_type(input));
   const Tensor divisor = allocate({}, compute_type(input));
@@ -101,7 +104,7 @@ std::tuple<Tensor, Tensor> run_backward(Tensor input, Tensor target, OptionalTen
                                         double logit_scale, Tensor any_statistics,
                                         Tensor any_divisor, Tensor any_upstream, bool for_target) {
   Operands operands(input, target, weight, ignore_index, reduction, label_smoothing, z_loss,
-                    softcap, logit_scale);
+                    softcap, logit_scale, !kInPlace);
   require(!(for_target && holds_labels(target)), "labels have no gradient");
   require_same_device(input, any_upstream);
   const Layout& layout = operands.layout;

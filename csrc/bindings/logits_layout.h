@@ -115,16 +115,27 @@ inline const Tensor& with_checked_classes(const Tensor& input, int64_t axis) {
   return input;
 }
 
+// The gap after each row of a matrix such as `padded[:, :classes]`, if the kernels can skip it.
+inline int64_t row_gap(const Tensor& input) {
+  if (!kSkipsRowGaps || input.dim() != 2 || input.size(0) < 2 || input.stride(1) != 1) return 0;
+  const bool is_aligned = reinterpret_cast<uintptr_t>(input.const_data_ptr()) % kAlignment == 0;
+  return is_aligned ? std::max<int64_t>(input.stride(0) - input.size(1), 0) : 0;
+}
+
 // How an operator's kernels see its full-size tensors, and how it hands such tensors back.
 struct Layout {
   Arrangement results;
   Arrangement working;
   Geometry geometry;
 
-  Layout(const Tensor& input, int64_t axis)
-      : results(Arrangement::like(with_checked_classes(input, axis))), working(results) {
+  // With a `gap` from `row_gap`, the input is used where it lies, and is the only such tensor.
+  Layout(const Tensor& input, int64_t axis, int64_t gap = 0)
+      : results(gap ? Arrangement::contiguous(shape_of(with_checked_classes(input, axis)))
+                    : Arrangement::like(with_checked_classes(input, axis))),
+        working(results) {
     if (needs_contiguous_rows(results.around(axis))) working = results.with_innermost(axis);
     geometry = working.around(axis);
+    geometry.gap = gap;
   }
 
   Tensor fit(const Tensor& tensor) const { return working.fit(tensor, kAlignment); }

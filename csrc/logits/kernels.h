@@ -12,6 +12,7 @@ struct Geometry {
   int64_t outer;
   int classes;
   int64_t inner;
+  int64_t gap = 0;  // Unused elements after each contiguous row; only if `kSkipsRowGaps`.
 
   TORCHOPS_INLINE int64_t rows() const { return outer * inner; }
   TORCHOPS_INLINE int64_t elements() const { return rows() * classes; }
@@ -26,6 +27,10 @@ constexpr int64_t kMaxClasses = (int64_t{1} << 31) - (1 << 20);
 
 // Every array of a whole geometry starts at a multiple of this many bytes.
 extern const int kAlignment;
+
+// Whether cross-entropy can use rows with gaps where they lie. Matrix products on a GPU are only
+// fast into rows that are padded to an aligned length.
+extern const bool kSkipsRowGaps;
 
 // Whether interleaved rows are so few and so long that a transposed copy pays for itself.
 bool needs_contiguous_rows(const Geometry& geometry);

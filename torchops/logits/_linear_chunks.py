@@ -13,7 +13,12 @@ from torch import Tensor
 from torchops._dtypes import compute_dtype
 from torchops.logits import _operators
 from torchops.logits._conventions import NONE, LossOptions
-from torchops.logits._linear_products import add_weight_gradient, features_gradient, write_logits
+from torchops.logits._linear_products import (
+    empty_logits,
+    features_gradient,
+    weight_gradient,
+    write_logits,
+)
 from torchops.logits._reference import CrossEntropyTerms
 
 # Below these, reading the weight again for each chunk and the calls themselves begin to cost.
@@ -61,10 +66,13 @@ def losses_and_gradients(
     linear_weight = linear_weight.to(dtype)
     linear_bias = None if linear_bias is None else linear_bias.to(dtype)
     chunk_size = min(chunk_size or _default_chunk_size(linear_weight), max(len(input), 1))
-    buffer = linear_weight.new_empty(chunk_size, len(linear_weight))
+    buffer = empty_logits(chunk_size, linear_weight)
     losses = input.new_zeros(len(input), dtype=compute_dtype(input))
-    gradients = [gradient.zero_() for gradient in allocate_gradients(operands, wanted)]
+    gradients = allocate_gradients(operands, wanted)
     grad_input, grad_linear_weight, grad_bias, grad_target, grad_weight = gradients
+    for gradient in (grad_input, grad_bias, grad_target, grad_weight):
+        gradient.zero_()
+    is_written = False  # The weight's gradient is large, so the first chunk writes it instead.
     unit = _float16_unit(operands, options, upstream) if dtype == torch.float16 else None
     upstream = upstream if unit is None else upstream / unit
 
@@ -88,9 +96,13 @@ def losses_and_gradients(
         if for_input:
             grad_input[rows] = features_gradient(logits, linear_weight)
         if for_linear_weight:
-            add_weight_gradient(grad_linear_weight, logits, features)
+            weight_gradient(grad_linear_weight, logits, features, adds=is_written)
+            is_written = True
         if for_bias:
-            add_weight_gradient(grad_bias.unsqueeze(1), logits, features.new_ones(len(features), 1))
+            ones = features.new_ones(len(features), 1)
+            weight_gradient(grad_bias.unsqueeze(1), logits, ones, adds=True)
+    if not is_written:
+        grad_linear_weight.zero_()
     return losses, gradients if unit is None else [gradient.mul_(unit) for gradient in gradients]
 
 

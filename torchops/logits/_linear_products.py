@@ -1,7 +1,9 @@
 """The output layer's three matrix products, where the factors may be of a half type.
 
-On a CPU without instructions for that type, torch's products are up to 170 times slower than in
-float32. There the factors are widened instead, some classes at a time.
+Some devices need the classes taken in tiles. On a CPU without instructions for that type, torch's
+products are up to 170 times slower than in float32, so each tile's factors are widened. On a GPU,
+products are only fast where rows and their lengths are aligned, so the logits' rows are padded and
+the few classes past the last aligned one make a tile of their own.
 """
 
 import torch
@@ -11,13 +13,23 @@ from torchops._dtypes import compute_dtype
 
 # Of the logits or the weight, widened at once.
 _TILE_ELEMENTS = 1 << 20
+# Classes; in a half type they make 128 bytes, which is a line of cache.
+_ALIGNMENT = 64
 _INSTRUCTIONS = {torch.bfloat16: "avx512_bf16", torch.float16: "amx_fp16"}
+
+
+def empty_logits(rows: int, weight: Tensor) -> Tensor:
+    classes = len(weight)
+    padding = -classes % _ALIGNMENT if _aligns(weight) else 0
+    return weight.new_empty(rows, classes + padding)[:, :classes]
 
 
 def write_logits(logits: Tensor, features: Tensor, weight: Tensor, bias: Tensor | None) -> None:
     """`logits[:] = features @ weight.T + bias`."""
     if not _widens(logits):
-        _linear(logits, features, weight, bias)
+        for classes in _aligned_tiles(weight):
+            own_bias = None if bias is None else bias[classes]
+            _linear(logits[:, classes], features, weight[classes], own_bias)
         return
     features = features.float()
     for classes in _tiles(len(weight), features):
@@ -29,28 +41,34 @@ def write_logits(logits: Tensor, features: Tensor, weight: Tensor, bias: Tensor 
 
 def features_gradient(grad_logits: Tensor, weight: Tensor) -> Tensor:
     """`grad_logits @ weight`, in float32 or float64."""
-    if not _widens(weight):
-        return (grad_logits @ weight).to(compute_dtype(weight))
-    total = weight.new_zeros(len(grad_logits), weight.shape[1], dtype=torch.float32)
-    for classes in _tiles(len(weight), total):
-        total.addmm_(grad_logits[:, classes].float(), weight[classes].float())
+    total = weight.new_empty(len(grad_logits), weight.shape[1], dtype=compute_dtype(weight))
+    widens = _widens(weight)
+    for classes in _tiles(len(weight), total) if widens else _aligned_tiles(weight):
+        factors = grad_logits[:, classes], weight[classes]
+        _multiply(total, *factors, widens=widens, adds=classes.start > 0)
     return total
 
 
-def add_weight_gradient(total: Tensor, grad_logits: Tensor, features: Tensor) -> None:
-    """`total += grad_logits.T @ features`, where `total` is float32 or float64."""
-    if features.dtype == total.dtype:
-        total.addmm_(grad_logits.T, features)
-    elif total.is_cuda:
-        torch.addmm(total, grad_logits.T, features, out_dtype=total.dtype, out=total)
+def weight_gradient(total: Tensor, grad_logits: Tensor, features: Tensor, adds: bool) -> None:
+    """Writes `grad_logits.T @ features` to `total`, which is float32 or float64, or `adds` it."""
+    in_tiles = features.dtype != total.dtype and not total.is_cuda
     # A sum over a chunk could overflow float16.
-    elif _widens(features) or features.dtype == torch.float16:
-        features = features.float()
-        for classes in _tiles(len(total), features):
-            total[classes].addmm_(grad_logits[:, classes].float().T, features)
+    widens = in_tiles and (_widens(features) or features.dtype == torch.float16)
+    features = features.float() if widens else features
+    tiles = _tiles(len(total), features) if in_tiles else _aligned_tiles(grad_logits.T)
+    for classes in tiles:
+        _multiply(total[classes], grad_logits[:, classes].T, features, widens=widens, adds=adds)
+
+
+def _multiply(total: Tensor, left: Tensor, right: Tensor, *, widens: bool, adds: bool) -> None:
+    if widens or left.dtype == total.dtype:
+        total.addmm_(left.to(total.dtype), right.to(total.dtype), beta=int(adds))
+    elif total.is_cuda:  # cuBLAS would otherwise add the parts of a long sum in the half type.
+        torch.addmm(total, left, right, out_dtype=total.dtype, beta=int(adds), out=total)
+    elif adds:
+        total.add_(left @ right)
     else:
-        for classes in _tiles(len(total), features):
-            total[classes].add_(grad_logits[:, classes].T @ features)
+        total.copy_(left @ right)
 
 
 def _linear(logits: Tensor, features: Tensor, weight: Tensor, bias: Tensor | None) -> None:
@@ -63,6 +81,16 @@ def _linear(logits: Tensor, features: Tensor, weight: Tensor, bias: Tensor | Non
 def _tiles(classes: int, features: Tensor) -> list[slice]:
     size = max(_TILE_ELEMENTS // max(*features.shape, 1), 1)
     return [slice(start, start + size) for start in range(0, classes, size)]
+
+
+def _aligned_tiles(weight: Tensor) -> list[slice]:
+    classes = len(weight)
+    aligned = classes - classes % _ALIGNMENT if _aligns(weight) else classes
+    return [slice(*ends) for ends in ((0, aligned), (aligned, classes)) if ends[0] < ends[1]]
+
+
+def _aligns(weight: Tensor) -> bool:
+    return weight.is_cuda and len(weight) * weight.element_size() % 16 != 0
 
 
 def _widens(factor: Tensor) -> bool:

@@ -16,6 +16,7 @@ constexpr int64_t kLeastParallelElements = 16384;
 }  // namespace
 
 const int kAlignment = 1;
+const bool kSkipsRowGaps = false;
 
 bool needs_contiguous_rows(const Geometry& geometry) {
   // A panel would have empty lanes, be filled a number at a time, and outgrow the caches.

@@ -19,7 +19,7 @@ class PackedWalk {
         rank_(threadIdx.x & (team_ - 1)),
         row_in_block_(threadIdx.x >> plan.log2_team),
         row_((static_cast<int64_t>(blockIdx.x) << plan.log2_rows) + row_in_block_),
-        start_(row_ * plan.geometry.classes) {
+        start_(row_ * (plan.geometry.classes + plan.geometry.gap)) {
     const int classes = has_row() ? plan.geometry.classes : 0;
     head_ = min(static_cast<int>(-start_ & (kWidth - 1)), classes);
     packs_ = static_cast<unsigned>(classes - head_) / kWidth;

@@ -46,7 +46,7 @@ int scratch_bytes(const Plan& plan) {
 }
 
 bool rows_are_aligned(const Geometry& geometry, const Needs& needs) {
-  return int64_t{geometry.classes} * needs.element_bytes % kPackBytes == 0;
+  return (geometry.classes | geometry.gap) * needs.element_bytes % kPackBytes == 0;
 }
 
 int packed_team(int packs, const Needs& needs) {
@@ -112,6 +112,7 @@ Plan plan_strided(const Geometry& geometry, const Needs& needs) {
 }  // namespace
 
 const int kAlignment = kPackBytes;
+const bool kSkipsRowGaps = true;
 
 bool needs_contiguous_rows(const Geometry& geometry) {
   // Up to here, the strided walk would have no more than two blocks.
@@ -127,7 +128,8 @@ Plan make_plan(const Geometry& geometry, const Needs& needs) {
   const int64_t tile_rows = std::min<int64_t>(rows_that_fit, kMostTileRows);
   if (geometry.inner == 1) {
     // Aligned rows would also crowd into few banks of a tile.
-    const bool staged = tile_rows >= kLeastTileRows && !rows_are_aligned(geometry, needs);
+    const bool staged =
+        tile_rows >= kLeastTileRows && !rows_are_aligned(geometry, needs) && geometry.gap == 0;
     return staged ? plan_staged(geometry, needs, floor_log2(tile_rows))
                   : plan_packed(geometry, needs);
   }
