@@ -73,7 +73,8 @@ def check_guide(
 
 
 def float_guide(guide: Tensor, data: Tensor) -> Tensor:
-    is_wide = guide.dtype in (torch.int32, torch.int64)  # float32 would round those
+    # float32 would round those, but MPS has nothing wider.
+    is_wide = guide.dtype in (torch.int32, torch.int64) and not guide.is_mps
     return guide.to(torch.float64 if is_wide else compute_dtype(guide, data))
 
 

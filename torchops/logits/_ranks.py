@@ -30,8 +30,11 @@ class Ranks:
         ]
         # The same type on every rank, whatever tensors each was given.
         self.device = torch.device("cpu" if "cpu" in self.device_types else self.device_types[0])
+        bound = (group or dist.group.WORLD).bound_device_id
         if isinstance(sample, Tensor) and sample.device.type == self.device.type:
             self.device = sample.device
+        elif bound is not None and bound.type == self.device.type:
+            self.device = bound  # The current device may be another rank's.
 
     def agree(
         self, mistake: Exception | None, description: str, numbers: Sequence[int]
