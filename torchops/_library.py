@@ -30,9 +30,13 @@ def define(
     fake: Callable[..., Any] | None,
     vmap: Callable[..., Any] | None = None,
     native: bool = True,
+    waits: bool = False,
 ) -> Any:
-    """Defines an operator. `reference` serves every device that has no native kernel for it."""
-    name = _library.define(schema)
+    """Defines an operator. `reference` serves every device that has no native kernel for it.
+
+    One that `waits` for the device is kept out of the CUDA graphs that `torch.compile` captures.
+    """
+    name = _library.define(schema, tags=[torch.Tag.cudagraph_unsafe] if waits else [])
     if reference is not None:
         kernel = _warning_on_use(reference) if native else reference
         _library.impl(name, kernel, "CompositeExplicitAutograd")

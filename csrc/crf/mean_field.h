@@ -1,4 +1,4 @@
-// Mean-field inference without gradients, on the CPU.
+// Mean-field inference without gradients. cpu/ and cuda/ each define `run`.
 #pragma once
 
 #include <vector>

@@ -9,12 +9,13 @@ from torch.utils.data import DataLoader
 import torchops
 from tests.crf.oracles import gaussian_matrix, image_positions, lattice_matrix, matrix_mean_field
 from tests.lattice.oracles import pixel_grid
+from torchops.crf._inference import Term, infer
 
 TOLERANCES = {torch.float32: {"rtol": 1e-4, "atol": 1e-4}, torch.float64: {}}
 
 
 def both_paths(function, logits):
-    """Without gradients the CPU runs the fused kernel, and with them the composed steps."""
+    """Without gradients the fused kernels run, and with them the composed steps."""
     return function(logits.detach()), function(logits.detach().requires_grad_()).detach()
 
 
@@ -28,6 +29,37 @@ def test_mean_field_follows_its_definition(device, classes, dtype):
     expected = matrix_mean_field(logits, [(lattice_matrix(p), c) for p, c in terms], 3)
     for actual in both_paths(lambda x: torchops.mean_field(x, terms, iterations=3), logits):
         assert_close(actual, expected.to(dtype), **TOLERANCES[dtype])
+
+
+# On CUDA: terms that the update slices, those beyond its two, and matrices that span panels.
+@pytest.mark.sanitize
+@pytest.mark.parametrize("classes", [3, 37])
+@pytest.mark.parametrize("kinds", ["d", "m", "ddd", "mddmd"])
+def test_any_mix_of_diagonal_and_matrix_terms(device, classes, kinds):
+    logits = torch.randn(2, classes, 131, device=device)
+    terms = [
+        (
+            torch.randn(1 + index % 2, 1 + index, 131, device=device),
+            torch.randn((classes,) * (1 + (kind == "m"))),
+        )
+        for index, kind in enumerate(kinds)
+    ]
+    expected = matrix_mean_field(logits, [(lattice_matrix(p), c) for p, c in terms], 2)
+    actual = torchops.mean_field(logits, terms, iterations=2)
+    assert_close(actual, expected.float(), **TOLERANCES[torch.float32])
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("classes", [3, 37])
+def test_a_given_start_and_unequal_factors(device, classes):
+    logits, initial = torch.rand(2, 2, classes, 131, device=device)
+    pos, (sending, receiving) = torch.randn(1, 2, 131), torch.rand(2, 2, 1, 131, device=device)
+    diagonal = torch.randn(classes, device=device)
+    term = Term(torchops.Lattice(pos.to(device)), sending, receiving, diagonal)
+    messages = (initial * sending) @ lattice_matrix(pos).mT.to(logits) * receiving
+    expected = (logits + messages * diagonal[:, None]).softmax(1)
+    actual = infer(logits, [term], 1, log=False, initial=initial)
+    assert_close(actual, expected, **TOLERANCES[torch.float32])
 
 
 @pytest.mark.parametrize("shape", [(20, 24), (6, 8, 10)])

@@ -40,8 +40,8 @@ SPLAT = "lattice/cuda/splat.cu"
 BLUR = "lattice/cuda/blur.cu"
 MUTANTS = {
     "splat_barrier": (SPLAT, SPLAT, "__syncthreads();", "", "race on shared memory"),
-    "blur_tail": (BLUR, BLUR, "< count) target", "<= count) target", "out-of-bounds write"),
-    "blur_neighbour": (BLUR, BLUR, "previous[row]", "next[row]", "assert .* < "),
+    "blur_tail": (BLUR, BLUR, "index >= count", "index > count", "out-of-bounds"),
+    "blur_neighbour": (BLUR, BLUR, "axes, previous)", "axes, next)", "assert .* < "),
 }
 
 

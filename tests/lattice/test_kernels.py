@@ -85,6 +85,17 @@ def test_broadcast_cotangent(device):
 
 # Several tiles and hash parts on the CPU; on CUDA, vertices whose points fill many segments
 # (the narrow cloud), and vertices with one point each (the wide one).
+# On CUDA, runs of corners that end inside a block of carries, at its end, and many blocks on.
+@pytest.mark.sanitize
+@pytest.mark.parametrize("counts", [(700, 32067, 1, 513), (32768, 32769), (300, 300_000, 40_000)])
+def test_vertices_with_very_many_points(device, counts):
+    cluster = torch.repeat_interleave(torch.tensor(counts)).to(device)
+    data = torch.rand(2, 1, len(cluster), device=device, dtype=torch.float64)
+    means = torch.stack([part.mean(2) for part in data.split(counts, 2)], 2)
+    actual = torchops.permutohedral_filter(data, cluster.view(1, 1, -1) * 100.0, True)
+    torch.testing.assert_close(actual, means[..., cluster], rtol=1e-11, atol=0)
+
+
 @pytest.mark.sanitize
 @pytest.mark.parametrize("spread", [0.01, 3.0, 60.0])
 def test_many_points_with_masks_and_queries(device, spread):

@@ -1,4 +1,4 @@
-"""The mean-field iteration: fused on the CPU where nothing is differentiated, else composed."""
+"""The mean-field iteration: fused where nothing is differentiated, else composed."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchops import _library
+from torchops import _library, _native
 from torchops.crf import _operators
 from torchops.lattice._geometry import gaussian_scale
 from torchops.lattice._lattice import Lattice
@@ -39,7 +39,7 @@ class Term(NamedTuple):
 
 
 def _can_fuse(logits: Tensor, terms: Sequence[Term]) -> bool:
-    if not (logits.is_cpu and _operators.HAS_FUSED_KERNEL) or torch.compiler.is_exporting():
+    if not _native.serves(logits.device) or torch.compiler.is_exporting():
         return False
     factors = [tensor for term in terms for tensor in (term.lattice._pos, *term[1:])]
     return not _library.needs_function(logits, *factors)

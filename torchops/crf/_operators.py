@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from torchops import _library
@@ -27,6 +26,7 @@ checked_peak: Any = _library.define(
     fake=lambda logits: logits.new_empty(logits.shape[0], 1, *logits.shape[2:]),
     vmap=_mapped_peak,
     native=False,
+    waits=True,
 )
 
 # `terms` holds seven tensors for each: see `Term.operator_arguments`.
@@ -35,6 +35,5 @@ mean_field: Any = _library.define(
     "int iterations, bool log) -> Tensor",
     reference=None,
     fake=lambda logits, *others: logits.new_empty(logits.shape),
+    waits=True,
 )
-
-HAS_FUSED_KERNEL: bool = mean_field.has_kernel_for_dispatch_key(torch.DispatchKey.CPU)

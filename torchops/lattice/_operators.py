@@ -74,6 +74,7 @@ build: Any = _library.define(
     reference=_reference.build,
     fake=_fake_build,
     vmap=lambda *arguments: _batching.build(build, *arguments),
+    waits=True,
 )
 
 # Returns the output, the reciprocal of the normaliser, and the blurred tables.

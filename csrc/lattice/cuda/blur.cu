@@ -1,4 +1,7 @@
-// Blur: one pass of [1/4, 1/2, 1/4] per axis, with a thread for each piece of each row.
+// Blur: [1/4, 1/2, 1/4] along each axis, with a thread for each piece of each row. A launch takes
+// several axes: reading the neighbours' neighbours, mostly from cache, costs less than sending the
+// table to memory and back.
+#include <array>
 #include <utility>
 
 #include "lattice/cuda/piece.h"
@@ -7,32 +10,47 @@ namespace torchops::lattice {
 namespace {
 
 constexpr int kThreads = 256;
-// Each piece waits for an index and then for the row that it names; several hide that latency.
-constexpr int kPiecesPerThread = 2;
+constexpr int kMostAxes = 3;
 
-template <class T, int PerRow>
+// The neighbours along one launch's axes, in the order in which they are blurred.
+struct Axes {
+  const int32_t* next[kMostAxes];
+  const int32_t* previous[kMostAxes];
+};
+
+// A row's piece after the first `Count` axes. Row 0 holds zeros and is its own neighbour, so a
+// missing one needs no branch.
+template <int Count, int PerRow, class T>
+__device__ __forceinline__ Piece<T> blurred(const Piece<T>* __restrict__ source, const Axes& axes,
+                                            int64_t row, T scale = 1) {
+  if constexpr (Count == 0) {
+    return source[row * PerRow];
+  } else {
+    const int32_t next = __ldg(axes.next[Count - 1] + row);
+    const int32_t previous = __ldg(axes.previous[Count - 1] + row);
+    Piece<T> sum{};
+    sum.add(blurred<Count - 1, PerRow>(source, axes, row), scale / 2);
+    sum.add(blurred<Count - 1, PerRow>(source, axes, next), scale / 4);
+    sum.add(blurred<Count - 1, PerRow>(source, axes, previous), scale / 4);
+    return sum;
+  }
+}
+
+template <class T, int PerRow, int Count>
 __global__ void __launch_bounds__(kThreads)
-    blur_axis(RepeatedGrid grid, const int32_t* __restrict__ next,
-              const int32_t* __restrict__ previous, int64_t rows, T scale,
+    blur_axes(RepeatedGrid grid, Axes axes, int64_t rows, T scale,
               const Piece<T>* __restrict__ source, Piece<T>* __restrict__ target) {
   const int64_t count = rows * PerRow;
-  const int64_t first = grid.block() * (kThreads * kPiecesPerThread) + threadIdx.x;
-  source += grid.copy() * count;
-  target += grid.copy() * count;
-  Piece<T> sums[kPiecesPerThread] = {};
-#pragma unroll
-  for (int round = 0; round < kPiecesPerThread; ++round) {
-    const uint64_t index = first + round * kThreads < count ? first + round * kThreads : 0;
-    const uint64_t row = index / PerRow;
-    const int piece = index % PerRow;
-    sums[round].add(source[index], scale / 2);
-    sums[round].add(source[int64_t{next[row]} * PerRow + piece], scale / 4);
-    sums[round].add(source[int64_t{previous[row]} * PerRow + piece], scale / 4);
-  }
-#pragma unroll
-  for (int round = 0; round < kPiecesPerThread; ++round) {
-    if (first + round * kThreads < count) target[first + round * kThreads] = sums[round];
-  }
+  const int64_t index = grid.block() * kThreads + threadIdx.x;
+  if (index >= count) return;
+  source += grid.copy() * count + index % PerRow;
+  target[grid.copy() * count + index] = blurred<Count, PerRow>(source, axes, index / PerRow, scale);
+}
+
+// As few as leave the result in the table that kernels.h promises.
+int launch_count(int axes) {
+  const int fewest = ceil_div(axes, kMostAxes);
+  return fewest + (axes - fewest) % 2;
 }
 
 }  // namespace
@@ -40,15 +58,22 @@ __global__ void __launch_bounds__(kThreads)
 template <class T>
 void blur(const Topology& topology, Table<T> table, Table<T> other, bool reverse, T scale) {
   const int64_t rows = table_rows(topology);
-  for (int pass = 0; pass <= topology.dims; ++pass) {
-    const int axis = reverse ? topology.dims - pass : pass;
+  int done = 0;
+  for (int launches = launch_count(topology.dims + 1); launches > 0; --launches) {
+    const int count = (topology.dims + 1 - done) / launches;
+    Axes axes{};
+    for (int index = 0; index < count; ++index, ++done) {
+      const int axis = reverse ? topology.dims - done : done;
+      axes.next[index] = topology.next_along(axis);
+      axes.previous[index] = topology.previous_along(axis);
+    }
     visit_width<T>(table.width, [&]<int Width>() {
       constexpr int kPerRow = kPieces<T, Width>;
-      const RepeatedGrid grid(rows * kPerRow, kThreads * kPiecesPerThread);
-      cuda::launch(blur_axis<T, kPerRow>, grid.times(table.groups, kThreads), grid,
-                   topology.next_along(axis), topology.previous_along(axis), rows,
-                   pass == topology.dims ? scale : 1, as_pieces(table.values),
-                   as_pieces(other.values));
+      const std::array kernels{blur_axes<T, kPerRow, 1>, blur_axes<T, kPerRow, 2>,
+                               blur_axes<T, kPerRow, 3>};
+      const RepeatedGrid grid(rows * kPerRow, kThreads);
+      cuda::launch(kernels[count - 1], grid.times(table.groups, kThreads), grid, axes, rows,
+                   launches == 1 ? scale : 1, as_pieces(table.values), as_pieces(other.values));
     });
     std::swap(table, other);
   }

@@ -28,6 +28,11 @@ Piece<T>* as_pieces(T* values) {
   return reinterpret_cast<Piece<T>*>(values);
 }
 
+template <class T>
+const Piece<T>* as_pieces(const T* values) {
+  return reinterpret_cast<const Piece<T>*>(values);
+}
+
 // A grid that repeats `per_copy` blocks for each group or batch item.
 struct RepeatedGrid {
   uint32_t per_copy;

@@ -23,6 +23,9 @@ struct TileSpan {
 
 template <class T, int Width>
 struct PointTile {
+  static constexpr int kPerRow = kPieces<T, Width>;
+  static constexpr int kLength = Piece<T>::kLength;
+
   T rows[kTilePoints][Width + 1];  // The odd stride spreads a column over all banks.
 
   // Calls visit(round, point, channel, exists) for each value, with neighbouring threads at
@@ -63,6 +66,29 @@ struct PointTile {
     __syncthreads();
   }
 
+  // Calls visit(round, point, first column) for this thread's pieces: every kTilePoints-th.
+  template <class Visit>
+  __device__ __forceinline__ static void for_each_piece(Visit visit) {
+#pragma unroll
+    for (int round = 0; round < kPerRow; ++round) {
+      const int index = round * kTilePoints + threadIdx.x;
+      visit(round, index / kPerRow, index % kPerRow * kLength);
+    }
+  }
+
+  // Writes the first `count` rows to a (points, Width) array. A barrier must come first.
+  __device__ __forceinline__ void store_pieces(Piece<T>* target, int count) const {
+    for_each_piece([&](int round, int point, int first) {
+      if (point >= count) return;
+      Piece<T> piece;
+#pragma unroll
+      for (int lane = 0; lane < kLength; ++lane) {
+        piece.values[lane] = rows[point][first + lane];
+      }
+      target[round * kTilePoints + threadIdx.x] = piece;
+    });
+  }
+
   // Writes each row times its `gains` entry. A barrier must come first.
   template <class Stored>
   __device__ __forceinline__ void store(const Channels& target, const TileSpan& span,
@@ -74,6 +100,29 @@ struct PointTile {
     });
   }
 };
+
+// Adds the table's values at a tile's points to `sums`. Neighbouring threads take the pieces of one
+// point's row. `span.batch` counts the items of all the table's groups.
+template <class T, int PerRow>
+__device__ __forceinline__ void interpolate(const Topology& topology, const Side<T>& side,
+                                            const Piece<T>* __restrict__ table,
+                                            const TileSpan& span, Piece<T> (&sums)[PerRow]) {
+  const int64_t points = topology.points[side.index];
+  const int64_t group = static_cast<uint32_t>(span.batch) / static_cast<uint32_t>(topology.items);
+  const int64_t item = span.batch - group * topology.items;
+  const int64_t first_corner = item * (topology.dims + 1) * points + span.first;
+  const int32_t* __restrict__ rows = topology.corners_of(side.index) + first_corner;
+  const T* __restrict__ weights = side.weights + first_corner;
+  table += group * (topology.vertices + 1) * PerRow;
+  for (int corner = 0; corner <= topology.dims; ++corner, rows += points, weights += points) {
+#pragma unroll
+    for (int round = 0; round < PerRow; ++round) {
+      const int index = round * kTilePoints + threadIdx.x;
+      const int point = min(index / PerRow, span.count - 1);
+      sums[round].add(table[int64_t{rows[point]} * PerRow + index % PerRow], weights[point]);
+    }
+  }
+}
 
 // Calls `body.operator()<Stored, Width>()`.
 template <class T, class Body>

@@ -7,43 +7,26 @@ namespace {
 
 template <class T, class Stored, int Width>
 __global__ void __launch_bounds__(kTilePoints)
-    slice_tile(RepeatedGrid grid, Topology topology, Side<T> side, int64_t points,
-               const Piece<T>* __restrict__ table, Channels output, bool normalize, T* gain) {
-  constexpr int kPerRow = kPieces<T, Width>;
+    slice_tile(RepeatedGrid grid, const __grid_constant__ Topology topology, Side<T> side,
+               int64_t points, const Piece<T>* __restrict__ table, Channels output, bool normalize,
+               T* gain) {
   __shared__ PointTile<T, Width> tile;
   __shared__ T gains[kTilePoints];
   const TileSpan span(grid, points);
-  const int64_t group = static_cast<uint32_t>(span.batch) / static_cast<uint32_t>(topology.items);
-  const int64_t item = span.batch - group * topology.items;
-  const int64_t first_corner = item * (topology.dims + 1) * points + span.first;
-  const int32_t* __restrict__ rows = topology.corners_of(side.index) + first_corner;
-  const T* __restrict__ weights = side.weights + first_corner;
-  table += group * (topology.vertices + 1) * kPerRow;
-
-  Piece<T> sums[kPerRow] = {};
-  for (int corner = 0; corner <= topology.dims; ++corner, rows += points, weights += points) {
-#pragma unroll
-    for (int round = 0; round < kPerRow; ++round) {
-      const int index = round * kTilePoints + threadIdx.x;
-      const int point = min(index / kPerRow, span.count - 1);
-      sums[round].add(table[int64_t{rows[point]} * kPerRow + index % kPerRow], weights[point]);
-    }
-  }
-#pragma unroll
-  for (int round = 0; round < kPerRow; ++round) {
-    const int index = round * kTilePoints + threadIdx.x;
-    T* columns = &tile.rows[index / kPerRow][index % kPerRow * Piece<T>::kLength];
+  Piece<T> sums[kPieces<T, Width>] = {};
+  interpolate(topology, side, table, span, sums);
+  tile.for_each_piece([&](int round, int point, int first) {
 #pragma unroll
     for (int lane = 0; lane < Piece<T>::kLength; ++lane) {
-      columns[lane] = sums[round].values[lane];
+      tile.rows[point][first + lane] = sums[round].values[lane];
     }
-  }
+  });
   __syncthreads();
 
   const int point = threadIdx.x;
   gains[point] = normalize ? reciprocal_or_zero(tile.rows[point][Width - 1]) : 1;
-  if (gain && group == 0 && point < span.count) {
-    gain[item * points + span.first + point] = gains[point];
+  if (gain && span.batch < topology.items && point < span.count) {
+    gain[span.batch * points + span.first + point] = gains[point];
   }
   __syncthreads();
   tile.template store<Stored>(output, span, gains);

@@ -5,6 +5,7 @@
 // segments of the block hold of it. What later blocks hold is added by a last, small kernel.
 #include "lattice/cuda/point_tile.h"
 #include "lattice/cuda/schedule.h"
+#include "lattice/cuda/splat.h"
 
 namespace torchops::lattice {
 namespace {
@@ -13,42 +14,28 @@ constexpr int kSegmentLength = 16;
 constexpr int kSegments = 32;
 constexpr int kBlockCorners = kSegments * kSegmentLength;
 constexpr int kLoadsInFlight = 8;
-constexpr int kCarryThreads = 128;
+constexpr int kCarrySlots = 64;
 
 template <class T, class Stored, int Width>
 __global__ void __launch_bounds__(kTilePoints)
-    pack_rows(RepeatedGrid grid, PointRows<T> source, const T* gain, uint32_t items, int64_t points,
-              Piece<T>* packed) {
-  constexpr int kPerRow = kPieces<T, Width>;
+    pack_rows(RepeatedGrid grid, PointRows<T> source, int64_t points, Piece<T>* packed) {
   __shared__ PointTile<T, Width> tile;
   const TileSpan span(grid, points);
   tile.template load<Stored>(source, span, points);
-  const int64_t item = static_cast<uint32_t>(span.batch) % items;
-#pragma unroll
-  for (int round = 0; round < kPerRow; ++round) {
-    const int index = round * kTilePoints + threadIdx.x;
-    const int point = index / kPerRow;
-    if (point >= span.count) return;
-    const T factor = gain ? gain[item * points + span.first + point] : 1;
-    Piece<T> piece;
-#pragma unroll
-    for (int lane = 0; lane < Piece<T>::kLength; ++lane) {
-      piece.values[lane] = tile.rows[point][index % kPerRow * Piece<T>::kLength + lane] * factor;
-    }
-    packed[(span.batch * points + span.first) * kPerRow + index] = piece;
-  }
+  tile.store_pieces(packed + (span.batch * points + span.first) * kPieces<T, Width>, span.count);
 }
 
 template <class T>
 struct Gather {
   SortedCorners sorted;
   const T* weights;
+  Gains<T> gains;
+  uint32_t items;
   uint32_t points;   // per item
   uint32_t corners;  // per point
   const Piece<T>* packed;
   Piece<T>* table;
   Piece<T>* carries;  // (groups, blocks, pieces): each block's part of a run begun before it
-  int64_t packed_rows;
   int64_t table_rows;
 };
 
@@ -60,7 +47,7 @@ struct BlockCorners {
   T weights[kSegments][kSegmentLength + 1];
 
   template <int Threads>
-  __device__ __forceinline__ void load(const Gather<T>& gather, int64_t first) {
+  __device__ __forceinline__ void load(const Gather<T>& gather, uint32_t group, int64_t first) {
 #pragma unroll
     for (int round = 0; round < (kBlockCorners + Threads - 1) / Threads; ++round) {
       const int index = round * Threads + threadIdx.x;
@@ -70,11 +57,15 @@ struct BlockCorners {
       const int64_t place = exists ? first + index : gather.sorted.count - 1;
       const uint32_t corner = gather.sorted.corners[place];
       const uint32_t item = corner / (gather.points * gather.corners);
+      const uint32_t point = corner % gather.points;
+      const T gain = gather.gains.values
+                         ? gather.gains.of_item(group * gather.items + item, gather.points)[point]
+                         : 1;
       const int segment = index / kSegmentLength;
       const int step = index % kSegmentLength;
       vertices[segment][step] = exists ? gather.sorted.vertices[place] : 0;
-      points[segment][step] = item * gather.points + corner % gather.points;
-      weights[segment][step] = gather.weights[corner];
+      points[segment][step] = item * gather.points + point;
+      weights[segment][step] = gather.weights[corner] * gain;
     }
   }
 };
@@ -86,10 +77,11 @@ __global__ void __launch_bounds__(kSegments* PerRow) sum_runs(RepeatedGrid grid,
   const int segment = threadIdx.x / PerRow;
   const int piece = threadIdx.x % PerRow;
   const int64_t first = grid.block() * kBlockCorners;
-  const Piece<T>* packed = gather.packed + grid.copy() * gather.packed_rows * PerRow + piece;
+  const Piece<T>* packed =
+      gather.packed + grid.copy() * gather.items * gather.points * PerRow + piece;
   Piece<T>* table = gather.table + grid.copy() * gather.table_rows * PerRow + piece;
   const int32_t before_block = first > 0 ? gather.sorted.vertices[first - 1] : -1;
-  corners.template load<kSegments * PerRow>(gather, first);
+  corners.template load<kSegments * PerRow>(gather, grid.copy(), first);
   __syncthreads();
 
   int32_t vertex = corners.vertices[segment][0];
@@ -133,28 +125,59 @@ __global__ void __launch_bounds__(kSegments* PerRow) sum_runs(RepeatedGrid grid,
   }
 }
 
-// The second block of each run adds up the run's carries. Block 0, which has none, clears row 0.
-template <class T>
-__global__ void add_carries(RepeatedGrid grid, Gather<T> gather, int64_t blocks, int per_row) {
-  const uint32_t index = grid.block() * kCarryThreads + threadIdx.x;
-  const int64_t block = index / per_row;
-  if (block >= blocks) return;
-  Piece<T>* table = gather.table + grid.copy() * gather.table_rows * per_row + index % per_row;
-  const Piece<T>* carries = gather.carries + grid.copy() * blocks * per_row + index % per_row;
-  if (block == 0) {
-    *table = {};
-    return;
+// The vertex of the run that goes on into a block of `sum_runs` from the one before, or 0.
+__device__ __forceinline__ int32_t carried_vertex(const SortedCorners& sorted, int64_t block) {
+  const int64_t first = block * kBlockCorners;
+  if (block <= 0 || first >= sorted.count) return 0;
+  const int32_t vertex = sorted.vertices[first];
+  return sorted.vertices[first - 1] == vertex ? vertex : 0;
+}
+
+// Adds the carries to the table, and clears its row 0. Each slot takes one carry, and a run's first
+// slot adds up the rest. Only the last run can go on past the slots; they share that part of it.
+template <class T, int PerRow>
+__global__ void __launch_bounds__(kCarrySlots* PerRow)
+    add_carries(RepeatedGrid grid, Gather<T> gather, int64_t blocks) {
+  __shared__ int32_t vertices[kCarrySlots];
+  __shared__ Piece<T> own[kCarrySlots][PerRow];
+  __shared__ Piece<T> beyond[kCarrySlots][PerRow];
+  const int slot = threadIdx.x / PerRow;
+  const int piece = threadIdx.x % PerRow;
+  const int64_t first = grid.block() * kCarrySlots;
+  Piece<T>* table = gather.table + grid.copy() * gather.table_rows * PerRow + piece;
+  const Piece<T>* carries = gather.carries + grid.copy() * blocks * PerRow + piece;
+  const int32_t vertex = carried_vertex(gather.sorted, first + slot);
+  const bool leads = vertex != 0 && carried_vertex(gather.sorted, first + slot - 1) != vertex;
+  const int32_t last = carried_vertex(gather.sorted, first + kCarrySlots - 1);
+  const bool goes_on = last != 0 && last != carried_vertex(gather.sorted, first - 1) &&
+                       last == carried_vertex(gather.sorted, first + kCarrySlots);
+  if (first + slot == 0) *table = {};
+  if (piece == 0) vertices[slot] = vertex;
+  if (vertex != 0) own[slot][piece] = carries[(first + slot) * PerRow];
+
+  Piece<T> sum{};
+  bool more = goes_on;
+  for (int64_t block = first + kCarrySlots + slot; more; block += kLoadsInFlight * kCarrySlots) {
+#pragma unroll
+    for (int step = 0; step < kLoadsInFlight; ++step) {
+      const int64_t later = block + step * kCarrySlots;
+      const int64_t place = later < blocks ? later : blocks - 1;
+      more = gather.sorted.vertices[place * kBlockCorners] == last && later < blocks;
+      if (more) sum.add(carries[place * PerRow]);
+    }
   }
-  const int32_t* vertices = gather.sorted.vertices;
-  const int64_t vertex = vertices[block * kBlockCorners];
-  const bool continues = vertex != 0 && vertices[block * kBlockCorners - 1] == vertex;
-  if (!continues || (block > 1 && vertices[(block - 1) * kBlockCorners - 1] == vertex)) return;
-  Piece<T> sum = table[vertex * per_row];
-  for (int64_t later = block; later < blocks && vertices[later * kBlockCorners] == vertex;
-       ++later) {
-    sum.add(carries[later * per_row]);
+  beyond[slot][piece] = sum;
+  __syncthreads();
+
+  if (!leads) return;
+  sum = table[int64_t{vertex} * PerRow];
+  for (int later = slot; later < kCarrySlots && vertices[later] == vertex; ++later) {
+    sum.add(own[later][piece]);
   }
-  table[vertex * per_row] = sum;
+  for (int part = 0; goes_on && vertex == last && part < kCarrySlots; ++part) {
+    sum.add(beyond[part][piece]);
+  }
+  table[int64_t{vertex} * PerRow] = sum;
 }
 
 }  // namespace
@@ -164,43 +187,54 @@ int64_t table_rows(const Topology& topology) {
 }
 
 template <class T>
-void splat(const Topology& topology, const Side<T>& side, const PointRows<T>& rows, const T* gain,
-           const Table<T>& table) {
+void splat_rows(const Topology& topology, const Side<T>& side, const T* rows, Gains<T> gains,
+                const Table<T>& table) {
   const SortedCorners sorted(topology, side.index);
   // Otherwise every vertex has a corner on this side, and is written below.
   if (sorted.count == 0 || sorted.count < topology.corner_count()) {
     cuda::fill_bytes(table.values, 0, table.groups * table_rows(topology) * table.width);
   }
-  const int64_t points = topology.points[side.index];
-  const int64_t batch = table.groups * topology.items;
-  const Buffer<T> packed(batch * points * table.width);
-  const RepeatedGrid tiles(points, kTilePoints);
-  visit_tile<T>(rows.data.dtype, table.width, [&]<class Stored, int Width>() {
-    cuda::launch(pack_rows<T, Stored, Width>, tiles.times(batch, kTilePoints), tiles, rows, gain,
-                 topology.items, points, as_pieces(packed.data()));
-  });
-
   const RepeatedGrid blocks(sorted.count, kBlockCorners);
   const Buffer<T> carries(table.groups * blocks.per_copy * table.width);
   const Gather<T> gather{sorted,
                          side.weights,
-                         static_cast<uint32_t>(points),
+                         gains,
+                         static_cast<uint32_t>(topology.items),
+                         static_cast<uint32_t>(topology.points[side.index]),
                          static_cast<uint32_t>(topology.dims + 1),
-                         as_pieces(packed.data()),
+                         as_pieces(rows),
                          as_pieces(table.values),
                          as_pieces(carries.data()),
-                         topology.items * points,
                          table_rows(topology)};
   visit_width<T>(table.width, [&]<int Width>() {
     constexpr int kPerRow = kPieces<T, Width>;
     cuda::launch(sum_runs<T, kPerRow>, blocks.times(table.groups, kSegments * kPerRow), blocks,
                  gather);
-    const RepeatedGrid carry_grid(int64_t{blocks.per_copy} * kPerRow, kCarryThreads);
-    cuda::launch(add_carries<T>, carry_grid.times(table.groups, kCarryThreads), carry_grid, gather,
-                 blocks.per_copy, kPerRow);
+    const RepeatedGrid slots(blocks.per_copy, kCarrySlots);
+    cuda::launch(add_carries<T, kPerRow>, slots.times(table.groups, kCarrySlots * kPerRow), slots,
+                 gather, blocks.per_copy);
   });
 }
 
+template <class T>
+void splat(const Topology& topology, const Side<T>& side, const PointRows<T>& rows, const T* gain,
+           const Table<T>& table) {
+  const int64_t points = topology.points[side.index];
+  const int64_t batch = table.groups * topology.items;
+  const Buffer<T> packed(batch * points * table.width);
+  const RepeatedGrid tiles(points, kTilePoints);
+  visit_tile<T>(rows.data.dtype, table.width, [&]<class Stored, int Width>() {
+    cuda::launch(pack_rows<T, Stored, Width>, tiles.times(batch, kTilePoints), tiles, rows, points,
+                 as_pieces(packed.data()));
+  });
+  splat_rows<T>(topology, side, packed.data(), {gain, static_cast<uint32_t>(topology.items)},
+                table);
+}
+
+template void splat_rows(const Topology&, const Side<float>&, const float*, Gains<float>,
+                         const Table<float>&);
+template void splat_rows(const Topology&, const Side<double>&, const double*, Gains<double>,
+                         const Table<double>&);
 template void splat(const Topology&, const Side<float>&, const PointRows<float>&, const float*,
                     const Table<float>&);
 template void splat(const Topology&, const Side<double>&, const PointRows<double>&, const double*,

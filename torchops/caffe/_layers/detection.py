@@ -228,4 +228,5 @@ _detections = _library.define(
     reference=_detect,
     fake=lambda boxes, *_: boxes.new_empty(torch.library.get_ctx().new_dynamic_size(), 7),
     native=False,
+    waits=True,
 )

@@ -1,4 +1,4 @@
-// The fused mean field, which only the CPU has. torchops/crf/_operators.py has its schema.
+// The fused mean field. torchops/crf/_operators.py has its schema.
 #include "bindings/lattice_tensors.h"
 #include "crf/mean_field.h"
 
@@ -38,6 +38,7 @@ Term<T> read_term(const Tensor* tensors, double scale, const MeanField<T>& probl
 
 Tensor crf_mean_field(Tensor logits, OptionalTensor initial, std::vector<Tensor> terms,
                       std::vector<double> scales, int64_t iterations, bool log) {
+  const OnDeviceOf device(logits);
   require(logits.dim() >= 3 && logits.size(1) >= 1 && logits.size(1) <= INT32_MAX &&
               logits.scalar_type() == compute_type(logits) && logits.is_contiguous(),
           "logits must be contiguous (B, C, *S), in float32 or float64");

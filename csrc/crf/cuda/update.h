@@ -1,0 +1,36 @@
+// One mean-field update, from the blurred tables to the rows that are splatted next.
+#pragma once
+
+#include "crf/cuda/inbox.h"
+
+namespace torchops::crf {
+
+// The terms that an update slices itself. The usual CRF has two.
+constexpr int kMostInboxes = 2;
+
+template <class T>
+struct Update {
+  Panels panels;
+  const T* logits;
+  // (batch, points): each point's largest logit, beside which its messages might be rounded away.
+  // The first update, which has no messages, writes it.
+  T* peaks;
+  int32_t* failed;  // if set, this is the first update: it is raised where there is no softmax
+  Inbox<T> inboxes[kMostInboxes];  // none has a matrix
+  int inbox_count;
+  // (batch, classes, points). It holds the other terms' messages if `has_collected`, then the
+  // scores that wait for the last panel's, and at last the result.
+  T* output;
+  bool has_collected;
+  Piece<T>* rows;  // (panels, batch, points, width) for Q; null in the last update
+  bool log;        // whether the last update gives log Q
+};
+
+template <class T>
+void update(const Update<T>& step);
+
+// Makes the rows of a Q that is given, (batch, classes, points).
+template <class T>
+void pack(const Panels& panels, const T* probabilities, Piece<T>* rows);
+
+}  // namespace torchops::crf

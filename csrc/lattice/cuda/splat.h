@@ -1,0 +1,24 @@
+// The second half of splat, for kernels that make the points' rows themselves.
+#pragma once
+
+#include "lattice/kernels.h"
+
+namespace torchops::lattice {
+
+// A factor for each point of each batch item.
+template <class T>
+struct Gains {
+  const T* values = nullptr;  // null for none
+  uint32_t batch = 1;         // it is (batch, points), and repeats over the items beyond
+
+  TORCHOPS_INLINE const T* of_item(uint32_t item, int64_t points) const {
+    return values + item % batch * points;
+  }
+};
+
+// table[corner] = sum of gain * weight * row. `rows` is (table.groups * items, points, width).
+template <class T>
+void splat_rows(const Topology& topology, const Side<T>& side, const T* rows, Gains<T> gains,
+                const Table<T>& table);
+
+}  // namespace torchops::lattice
