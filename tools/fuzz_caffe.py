@@ -29,11 +29,11 @@ MAX_INPUT_BYTES = 4096
 
 def fuzz_text(data: bytes) -> None:
     """As far as the shapes of all blobs, which is where a net is accepted."""
-    from torchops.caffe import _text
+    from torchops.caffe import _names, _text
     from torchops.caffe._assembly import assemble
     from torchops.caffe._description import describe
 
-    text = data.decode(errors="replace")
+    text = _names.decode(data)
     # Only InfogainLoss names a file to read, and no made-up path may be opened.
     if b"source" in data:
         return

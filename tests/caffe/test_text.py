@@ -24,7 +24,6 @@ layer {
 """
 SAVED = {
     "bom": TEXT.encode("utf-8-sig"),
-    "utf-16": TEXT.encode("utf-16"),
     "latin-1 comment": TEXT.replace("comment", "remarqué").encode("latin-1"),
     "crlf": TEXT.replace("\n", "\r\n").encode(),
     "cr": TEXT.replace("\n", "\r").encode(),

@@ -37,5 +37,6 @@ def blob(tensor):
 
 def stored_layer(name, blobs, version=2):
     outer, name_number, blobs_number = {2: (100, 1, 7), 1: (2, 4, 6), 0: (1, 1, 50)}[version]
-    body = field(name_number, name.encode()) + b"".join(field(blobs_number, b) for b in blobs)
+    name = name if isinstance(name, bytes) else name.encode()
+    body = field(name_number, name) + b"".join(field(blobs_number, b) for b in blobs)
     return field(2, field(outer, body)) if version == 0 else field(outer, body)

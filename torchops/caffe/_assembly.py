@@ -1,21 +1,16 @@
 """From a net's description to its modules, wiring and shapes. It allocates no blob."""
 
-import re
-from collections.abc import Container
 from typing import NamedTuple
-
-from torch import nn
 
 from torchops.caffe import _blobs, _crop, _registry
 from torchops.caffe._description import Description
 from torchops.caffe._errors import Shape, oversize
 from torchops.caffe._graph import Wire
 from torchops.caffe._layers.shaping import Silence
+from torchops.caffe._names import UniqueNames, key_stem
 from torchops.caffe._op import CaffeOp
 from torchops.caffe._spec import LayerSpec
 from torchops.caffe._weights import Needs
-
-_RESERVED = frozenset(dir(nn.ModuleDict()))
 
 
 class Assembly(NamedTuple):
@@ -35,7 +30,7 @@ def assemble(description: Description, crop: str | None) -> Assembly:
 
     built = Assembly({}, [], {}, dict(description.input_shapes), warnings)
     blob_names = {name for spec in specs for name in spec.tops} | set(description.input_shapes)
-    keys, top_names = _Names(_RESERVED), _Names(blob_names)
+    keys, top_names = UniqueNames(), UniqueNames(blob_names)
     weights = 0
     for op in ops:
         spec = op._spec
@@ -52,7 +47,7 @@ def assemble(description: Description, crop: str | None) -> Assembly:
             built.blob_shapes[name] = shape
         key = ""
         if not isinstance(op._layer, Silence):
-            key = keys.unique(re.sub(r"[^\w/-]", "_", spec.name or spec.type) or "layer")
+            key = keys.unique(key_stem(spec.name or spec.type))
             built.ops[key], built.needs[key] = op, Needs(bottom_shapes, shapes.blobs)
         built.wiring.append((key, spec.bottoms, tops, _loss_weights(op)))
     return built
@@ -70,19 +65,3 @@ def _loss_weights(op: CaffeOp) -> list[float]:
         raise op._spec.error(f"has {len(weights)} loss_weight for {op.num_out} top(s)")
     is_loss = op._spec.type.lower().endswith("loss") if op._layer is None else op._layer.is_loss
     return weights or [1.0] * is_loss
-
-
-class _Names:
-    """A name that is taken gets `_2`, then `_3`, and so on."""
-
-    def __init__(self, reserved: Container[str]) -> None:
-        self.reserved = reserved
-        self.counts: dict[str, int] = {}
-
-    def unique(self, stem: str) -> str:
-        name = stem
-        while name in self.reserved or name in self.counts:
-            self.counts[stem] = self.counts.get(stem, 1) + 1
-            name = f"{stem}_{self.counts[stem]}"
-        self.counts[name] = 1
-        return name

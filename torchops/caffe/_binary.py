@@ -14,10 +14,12 @@ import torch
 from torch import Tensor
 
 from torchops._checks import check_path
+from torchops.caffe import _names
 from torchops.caffe._errors import (
     MAX_AXES,
     MAX_BINARY_BYTES,
     MAX_BINARY_FIELDS,
+    MAX_TOKEN_BYTES,
     CaffeError,
     Shape,
     oversize,
@@ -31,7 +33,6 @@ _DATA, _SHAPE, _DOUBLE_DATA = 5, 7, 8
 _RAW_TYPE, _RAW_DATA = 10, 12
 _RAW_DTYPES = {0: torch.float64, 1: torch.float32, 2: torch.float16}
 _CHUNK_BYTES = 1 << 20  # stays in the cache between the read and the copy
-_MAX_NAME_BYTES = 1 << 16
 _OTHER_FORMATS = {
     b"\x89HDF": "an HDF5 file; save the weights with Caffe's Net.save",
     b"version https://git-lfs": "a Git LFS pointer; fetch the file with `git lfs pull`",
@@ -94,7 +95,10 @@ class Reader:
             if kind != _BYTES:
                 continue
             if number == name_number:
-                self.layer = self._read(min(last - first, _MAX_NAME_BYTES)).decode(errors="replace")
+                if last - first > MAX_TOKEN_BYTES:
+                    limit = f"the limit of {MAX_TOKEN_BYTES >> 10} KiB"
+                    raise self.error(f"the name at byte {first} is longer than {limit}")
+                self.layer = _names.decode(self._read(last - first))
             elif number == blobs_number:
                 blobs.append(self.blob(first, last))
             elif version == _V1_LAYER and number == _V0_LAYER:

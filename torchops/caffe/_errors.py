@@ -1,12 +1,15 @@
 """The error that bad files raise, and the limits beyond which they are refused."""
 
 import math
+import re
 from collections.abc import Sequence
 
 Shape = tuple[int, ...]
 
 MAX_NESTING = 32
 MAX_TEXT_BYTES = 16 << 20
+# Of a word or a string in the text, and of a layer's name in a caffemodel.
+MAX_TOKEN_BYTES = 64 << 10
 # Twice what protobuf, and so Caffe, can write.
 MAX_BINARY_BYTES = 4 << 30
 MAX_BINARY_FIELDS = 1 << 21
@@ -14,6 +17,9 @@ MAX_WEIGHTS = 1 << 30
 # Caffe's own two.
 MAX_AXES = 32
 MAX_BLOB_VALUES = (1 << 31) - 1
+
+_MAX_WORD_SHOWN = 300
+_MAX_MESSAGE = 1500
 
 
 class CaffeError(ValueError):
@@ -31,6 +37,22 @@ class CaffeError(ValueError):
     """
 
     __module__ = "torchops.caffe"
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(brief(arg) if isinstance(arg, str) else arg for arg in args))
+
+
+def brief(message: str) -> str:
+    """Short and printable, whatever it quotes of a file. The ends hold the place and the cause."""
+    long_word = rf"(?<!\S)\S{{{_MAX_WORD_SHOWN},}}"
+    message = message.encode(errors="backslashreplace").decode()
+    message = re.sub(long_word, lambda word: _abridged(word[0], _MAX_WORD_SHOWN), message)
+    return _abridged(message, _MAX_MESSAGE)
+
+
+def _abridged(text: str, most: int) -> str:
+    kept = (most - len("[...]")) // 2
+    return text if len(text) <= most else f"{text[:kept]}[...]{text[-kept:]}"
 
 
 def oversize(shape: Sequence[int]) -> str | None:

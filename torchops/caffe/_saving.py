@@ -7,6 +7,8 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
+from torchops.caffe._names import encode
+
 Pieces = list[bytes | bytearray]
 
 
@@ -38,7 +40,7 @@ def save(path: str, layers: Iterable[tuple[str, str, Sequence[Tensor]]]) -> None
         draft = os.path.join(folder, "draft")
         with open(draft, "wb") as file:
             for name, type_name, blobs in layers:
-                pieces = _field(1, name.encode()) + _field(2, type_name.encode())
+                pieces = _field(1, encode(name)) + _field(2, encode(type_name))
                 for blob in blobs:
                     pieces += _field(7, *_blob(blob))
                 file.writelines(_field(100, *pieces))

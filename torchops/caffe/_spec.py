@@ -3,7 +3,7 @@
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
-from torchops.caffe._errors import CaffeError
+from torchops.caffe._errors import CaffeError, brief
 from torchops.caffe._fields import (
     Options,
     Rule,
@@ -133,6 +133,7 @@ class LayerSpec:
         self.name: str = common.name
         self.type: str = common.type.text
         self.type_is_enum: bool = not common.type.quoted
+        self._title = brief(f"{self.type} layer" + f" {self.name!r}" * bool(self.name))
         self.bottoms: list[str] = common.bottom
         self.tops: list[str] = common.top
         legacy = zip_longest(
@@ -146,7 +147,7 @@ class LayerSpec:
         return CaffeError(f"{self.place.source}, line {self.place.line}: {self}: {cause}")
 
     def __str__(self) -> str:
-        return f"{self.type} layer {self.name!r}" if self.name else f"{self.type} layer"
+        return self._title
 
     def param(self, index: int) -> Param:
         return self.params[index] if index < len(self.params) else Param()

@@ -1,26 +1,36 @@
 """Protobuf's text format, read into a plain tree without a schema, and written back."""
 
-import codecs
 import os
 import re
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from torchops.caffe._errors import MAX_NESTING, MAX_TEXT_BYTES, CaffeError
+from torchops.caffe import _names
+from torchops.caffe._errors import MAX_NESTING, MAX_TEXT_BYTES, MAX_TOKEN_BYTES, CaffeError
 
+# The matcher takes memory for each repeat of a group, so they stop where a token is too long.
 _TOKEN = re.compile(
-    r"""(?P<blank>\s+|\#[^\n]*)
-      | (?P<string>"[^"\\\n]*(?:\\.[^"\\\n]*)*"|'[^'\\\n]*(?:\\.[^'\\\n]*)*')
-      | (?P<word>(?:[\w.+-]+|\$\{\w+\})+)
-      | (?P<mark>[{}<>\[\]:;,])
-      | (?P<stray>.)""",
+    rf"""(?P<blank>[\s\ufeff]+|\#[^\r\n]*)
+       | (?P<string>"[^"\\\r\n]*(?:\\[^\r\n][^"\\\r\n]*){{0,{MAX_TOKEN_BYTES}}}"
+                   |'[^'\\\r\n]*(?:\\[^\r\n][^'\\\r\n]*){{0,{MAX_TOKEN_BYTES}}}')
+       | (?P<word>(?:[\w.+-]+|\$\{{\w+\}}){{1,{MAX_TOKEN_BYTES}}})
+       | (?P<mark>[{{}}<>\[\]:;,])
+       | (?P<unclosed>["'][^\r\n]*)
+       | (?P<stray>.)""",
     re.VERBOSE,
 )
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _PLACEHOLDER = re.compile(r"\$\{(\w+)\}")
-_ESCAPE = re.compile(rb"\\([0-7]{1,3}|[xX][0-9a-fA-F]{1,2}|u[0-9a-fA-F]{4}|.)", re.DOTALL)
+_ESCAPE = re.compile(
+    rb"""\\( [0-7]{1,3} | [xX][0-9a-fA-F]{1,2}
+           | (?:u[dD][89abAB][0-9a-fA-F]{2}\\)? u[0-9a-fA-F]{4} | . )""",
+    re.DOTALL | re.VERBOSE,
+)
+_NOT_UTF8 = "[\udc80-\udcff]"
 _ESCAPED = dict(zip(b"abfnrtv\\?'\"", b"\a\b\f\n\r\t\v\\?'\"", strict=True))
+_NEEDS_ESCAPE = re.compile(rf'[\x00-\x1f"\\]|{_NOT_UTF8}')
 _CLOSERS = {"{": "}", "<": ">"}
+_TOO_LONG = f"longer than the limit of {MAX_TOKEN_BYTES >> 10} KiB"
 
 
 class Place(NamedTuple):
@@ -59,9 +69,7 @@ def read_text(path: str | os.PathLike[str]) -> str:
         content = file.read(MAX_TEXT_BYTES + 1)
     if len(content) > MAX_TEXT_BYTES:
         raise CaffeError(f"{path}: a prototxt is limited to {MAX_TEXT_BYTES >> 20} MiB")
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    # Caffe never decodes its text, so comments come in every code page.
-    return content.decode("utf-16" if wide else "utf-8", errors="replace")
+    return _names.decode(content)
 
 
 def parse(text: str, source: str, variables: Mapping[str, object] | None = None) -> Message:
@@ -69,8 +77,8 @@ def parse(text: str, source: str, variables: Mapping[str, object] | None = None)
     if len(text) > MAX_TEXT_BYTES:
         raise CaffeError(f"{source}: a prototxt is limited to {MAX_TEXT_BYTES >> 20} MiB")
     if "\0" in text:
-        raise CaffeError(f"{source}: expected the text of a prototxt, got binary data")
-    text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+        got = "got NUL bytes, as in UTF-16, UTF-32 or binary data"
+        raise CaffeError(f"{source}: expected a prototxt's text, {got}; save the text as UTF-8")
     return _Parser(_tokens(text, source, variables or {})).message("end", None, 0)
 
 
@@ -83,9 +91,9 @@ def _tokens(text: str, source: str, variables: Mapping[str, object]) -> Iterator
     for match in _TOKEN.finditer(text):
         kind, token = match.lastgroup, match[0]
         if kind == "blank":
-            if "\n" in token:
-                line += token.count("\n")
-                line_start = match.start() + token.rindex("\n") + 1
+            if "\n" in token or "\r" in token:
+                line += token.count("\n") + token.count("\r") - token.count("\r\n")
+                line_start = match.start() + max(token.rfind("\n"), token.rfind("\r")) + 1
             continue
         place = Place(source, line, match.start() - line_start + 1)
         if kind == "mark":
@@ -94,20 +102,35 @@ def _tokens(text: str, source: str, variables: Mapping[str, object]) -> Iterator
             # To Caffe a placeholder in quotes is ordinary text, so it may stay unfilled.
             yield _Token("string", fill(_unescape(token[1:-1], place)), place)
         elif kind == "word":
+            if len(token) > MAX_TOKEN_BYTES:
+                raise place.error(f"a word is {_TOO_LONG}")
             if "$" in token:
                 for name in _PLACEHOLDER.findall(token):
                     if name not in variables:
                         unfilled.setdefault(name, place)
                 token = fill(token)
             yield _Token("word", token, place)
-        elif token in "\"'":
-            raise place.error("the string is not closed on its line")
+        elif kind == "unclosed":
+            cause = f"{_TOO_LONG}, or " * (len(token) > MAX_TOKEN_BYTES)
+            raise place.error(f"the string is {cause}not closed on its line{_advice(token)}")
         else:
-            raise place.error(f"unexpected character {token!r}")
+            raise place.error(f"unexpected character {token!r}{_advice(token)}")
     if unfilled:
         names = ", ".join(f"${{{name}}}" for name in unfilled)
         raise next(iter(unfilled.values())).error(f"no value for {names}; pass it in variables")
     yield _Token("end", "", Place(source, line, len(text) - line_start + 1))
+
+
+def _advice(token: str) -> str:
+    """In a code page, a byte of a letter may be a backslash, and a no-break space is no blank."""
+    return "; the text is not UTF-8, so save it as that" * bool(re.search(_NOT_UTF8, token))
+
+
+def _bytes_of(text: str, place: Place) -> bytes:
+    try:
+        return _names.encode(text)
+    except UnicodeEncodeError as error:
+        raise place.error(f"the string has the lone surrogate {text[error.start]!r}") from None
 
 
 def _unescape(body: str, place: Place) -> str:
@@ -118,11 +141,15 @@ def _unescape(body: str, place: Place) -> str:
         if code[0] in b"01234567":
             return bytes([int(code, 8) & 0xFF])
         if len(code) == 1:
-            raise place.error("the string has an unknown escape; write a backslash as \\\\")
-        number = int(code[1:], 16)
-        return chr(number).encode(errors="replace") if code[:1] == b"u" else bytes([number])
+            cause = "the string has an unknown escape; write a backslash as \\\\"
+            raise place.error(cause + _advice(body))
+        if code[:1] != b"u":
+            return bytes([int(code[1:], 16)])
+        # As in protobuf, a pair of surrogates is one character, and a lone one is three bytes.
+        units = bytes.fromhex(code[1:].replace(b"\\u", b"").decode())
+        return units.decode("utf-16-be", "surrogatepass").encode(errors="surrogatepass")
 
-    return _ESCAPE.sub(replace, body.encode(errors="replace")).decode(errors="replace")
+    return _names.decode(_ESCAPE.sub(replace, _bytes_of(body, place))) if "\\" in body else body
 
 
 class _Parser:
@@ -174,14 +201,24 @@ class _Parser:
         if not colon:
             raise self.expected(f"':' or '{{' after {name.text}")
         if self.next.kind == "string":
-            pieces = []
-            while self.next.kind == "string":
-                pieces.append(self.take().text)
-            return Field(name.text, Scalar("".join(pieces), True), name.place)
+            return Field(name.text, Scalar(self.string(), True), name.place)
         sign = self.take().text if self.next[:2] == ("word", "-") else ""
         if self.next.kind != "word":
             raise self.expected(f"a value for {name.text}")
         return Field(name.text, Scalar(sign + self.take().text, False), name.place)
+
+    def string(self) -> str:
+        """Strings side by side are one, and may part in the middle of a character."""
+        place, content = self.next.place, bytearray()
+        while self.next.kind == "string":
+            content += _bytes_of(self.take().text, place)
+            if len(content) > MAX_TOKEN_BYTES:
+                raise place.error(f"the string is {_TOO_LONG}")
+        return _names.decode(content)
+
+
+def _octal(found: re.Match[str]) -> str:
+    return f"\\{_names.encode(found[0])[0]:03o}"
 
 
 def unparse(message: Message) -> str:
@@ -191,8 +228,7 @@ def unparse(message: Message) -> str:
         if not isinstance(value, Scalar):
             pieces.append(f"{name} {{ {unparse(value)} }}")
         elif value.quoted or not re.fullmatch(r"[\w.+-]+", value.text):
-            escaped = re.sub(r'[\x00-\x1f"\\]', lambda found: f"\\{ord(found[0]):03o}", value.text)
-            pieces.append(f'{name}: "{escaped}"')
+            pieces.append(f'{name}: "{_NEEDS_ESCAPE.sub(_octal, value.text)}"')
         else:
             pieces.append(f"{name}: {value.text}")
     return " ".join(pieces)

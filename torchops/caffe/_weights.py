@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from torchops.caffe import _blobs
+from torchops.caffe import _blobs, _names
 from torchops.caffe._binary import Reader, StoredBlob
-from torchops.caffe._errors import CaffeError, Shape
+from torchops.caffe._errors import CaffeError, Shape, brief
 from torchops.caffe._layers.normalization import BatchNorm
 from torchops.caffe._op import CaffeOp
 
@@ -102,16 +102,36 @@ def _match(
     matched = {}
     for key, op in ops.items():
         spec, wanted = op._spec, needs[key].blobs
-        if not stored[spec.name] or (not wanted and spec.name in weighted):
+        # A program that decoded the names with loss has saved them so.
+        namesakes = stored.get(spec.name, stored.get(_names.legible(spec.name)))
+        if not namesakes or (not wanted and spec.name in weighted):
             continue
-        blobs = stored[spec.name].pop()
+        blobs = namesakes.pop()
         if op._layer is None and len(blobs) == len(list(op.parameters())):
             wanted = wanted[: len(blobs)]  # a registered module's buffers may be its own affair
         if reason := _blobs.misfit(spec, [blob.shape for blob in blobs], wanted):
             where = f"{spec.place.source}, line {spec.place.line}"
             raise CaffeError(f"{reader.source}: for {spec} ({where}) the file {reason}")
         matched[key] = blobs
+    unmatched = [
+        op._spec.name for key, op in ops.items() if needs[key].blobs and key not in matched
+    ]
+    _refuse_two_encodings(unmatched, [name for name in stored if stored[name]], reader)
     return matched
+
+
+def _refuse_two_encodings(in_text: Sequence[str], in_file: Sequence[str], reader: Reader) -> None:
+    """Takes the names that found no partner. An editor may have converted the text's."""
+    ours, theirs = (
+        {_names.legible(name) == name: name for name in names if not name.isascii()}
+        for names in (in_text, in_file)
+    )
+    for is_utf8, name in ours.items():
+        if other := theirs.get(not is_utf8):
+            raise reader.error(
+                f"it has no layer {name!r}, but has {other!r}, and only one of the two is UTF-8; "
+                "save the prototxt in the encoding that the model was trained with"
+            )
 
 
 def _read(reader: Reader, stored: StoredBlob, blob: Tensor) -> None:
@@ -154,7 +174,7 @@ def fill(
     warnings = []
     if lacking:
         warnings.append(
-            f"{reader.source} has no weights for {lacking}, so fillers gave them theirs"
+            brief(f"{reader.source} has no weights for {lacking}, so fillers gave them theirs")
         )
     if without_count:
         warnings.append(
