@@ -1,5 +1,6 @@
 """Names are bytes to Caffe, and keys to torch."""
 
+import keyword
 import pickle
 import re
 
@@ -119,3 +120,21 @@ def test_weights_that_were_stored_under_lossy_names_still_load(loaded):
 def test_lines_are_counted_whatever_ends_them(ending):
     with pytest.raises(CaffeError, match=re.escape("line 3, column 2: unexpected character '='")):
         CaffeNet(ending.join(["\ufeff# a", "name: 'a' # b", " ="]))
+
+
+@pytest.mark.compiles
+def test_layers_of_any_name_export():
+    micro, mu, ligature = "\u00b5", "\u03bc", "\ufb01"
+    names = [*keyword.kwlist, "in_2", micro, mu, ligature, "training", "2nd", "a.b", "\udce4"]
+    net = CaffeNet(biases(*names))
+    for number, name in enumerate(names):
+        net.params[name][0].detach().fill_(number)
+    exported = torch.export.export(net, (ONE,)).module()
+    assert exported(ONE)["x"] == 1 + sum(range(len(names)))
+
+
+def test_a_state_may_have_a_keyword_as_a_key():
+    model = torch.nn.Sequential(CaffeNet(biases("in", "in_2")))
+    model.load_state_dict({"0.layers.in.bias": 2 * ONE[0], "0.layers.in_2.bias": 5 * ONE[0]})
+    model.load_state_dict(model.state_dict())
+    assert model[0].params == {"in": [2], "in_2": [5]}

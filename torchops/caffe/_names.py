@@ -1,7 +1,9 @@
 """Caffe's names, which are bytes in no stated encoding, as strings and as modules' keys."""
 
+import keyword
 import re
-from collections.abc import Container
+import unicodedata
+from collections.abc import Collection, Container
 
 from torch import nn
 
@@ -40,3 +42,17 @@ class UniqueNames:
 
 def key_stem(name: str) -> str:
     return re.sub(r"[^\w/-]", "_", legible(name)) or "layer"
+
+
+def respellings(keys: Collection[str]) -> dict[str, str]:
+    """New keys for those that Python's source, as `torch.export` writes it, cannot spell.
+
+    A keyword is no attribute there, and an identifier is read in its NFKC form, which may be
+    another layer's key. No new key is among `keys`, so a state_dict may use either.
+    """
+    names, found = UniqueNames(_ATTRIBUTES.union(keys)), {}
+    for key in filter(str.isidentifier, keys):
+        as_read = unicodedata.normalize("NFKC", key)
+        if as_read != key or keyword.iskeyword(key):
+            found[key] = names.unique(f"{as_read}_2" if keyword.iskeyword(as_read) else as_read)
+    return found

@@ -16,6 +16,7 @@ from torchops.caffe._execute import Tape, run_modules
 from torchops.caffe._graph import Graph
 from torchops.caffe._layers.base import is_traced
 from torchops.caffe._layers.sources import DummyData
+from torchops.caffe._names import respellings
 from torchops.caffe._op import CaffeOp
 
 Path = str | os.PathLike[str]
@@ -100,7 +101,8 @@ class CaffeNet(nn.Module):
 
     Attributes:
         layers: a ``ModuleDict`` of :class:`CaffeOp` by layer name. In a key, characters other than
-            letters, digits, ``/`` and ``-`` become ``_``, and a name that is taken gets ``_2``.
+            letters, digits, ``/`` and ``-`` become ``_``, and a name that is taken, or is a
+            keyword of Python, gets ``_2``.
         input_shapes: ``{name: shape}`` as declared or given, in the order of positional inputs.
         blob_shapes: the shape of every blob for those inputs.
 
@@ -185,12 +187,26 @@ class CaffeNet(nn.Module):
         optional = {top: self.blob_shapes[top] for op in generators for top in op._spec.tops}
         self.input_shapes = description.input_shapes | optional
         self._inputs, self._wiring = list(description.input_shapes), assembly.wiring
+        # A state_dict may have these keys as they were before.
+        self._respelled: dict[str, str] = {}
         self._derive()
         self.train(phase == "train")
         for remark in assembly.warnings + remarks:
             warnings.warn(remark, stacklevel=3)
 
+    def _respell_keys(self) -> None:
+        new = respellings(list(self.layers))
+        if new:
+            self._respelled = self._respelled | new
+            layers = {new.get(key, key): layer for key, layer in self.layers.items()}
+            self.layers.clear()
+            self.layers.update(layers)
+            self._names_in_text = {new.get(k, k): name for k, name in self._names_in_text.items()}
+            self._wiring = [(new.get(wire[0], wire[0]), *wire[1:]) for wire in self._wiring]
+            self._shared = [[(new.get(k, k), i) for k, i in uses] for uses in self._shared]
+
     def _derive(self) -> None:
+        self._respell_keys()
         self._graph = Graph(self._inputs, self._wiring)
         self._tapes: dict[object, Tape] = {}
 
@@ -199,7 +215,7 @@ class CaffeNet(nn.Module):
         return {key: value for key, value in state.items() if key not in ("_graph", "_tapes")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({"_names_in_text": {}} | state)  # type: ignore[no-untyped-call]
+        super().__setstate__({"_names_in_text": {}, "_respelled": {}} | state)  # type: ignore[no-untyped-call]
         self._derive()
 
     @property
@@ -362,6 +378,11 @@ class CaffeNet(nn.Module):
     def _load_from_state_dict(
         self, state: dict[str, Any], prefix: str, metadata: Any, *rest: Any
     ) -> None:
+        layers = f"{prefix}layers."
+        for path in [path for path in state if self._respelled and path.startswith(layers)]:
+            key, _, blob = path.removeprefix(layers).partition(".")
+            if key in self._respelled:
+                state[f"{layers}{self._respelled[key]}.{blob}"] = state.pop(path)
         if self._shared and metadata.get("assign_to_params_buffers"):
             _weights.tie_entries(state, self.state_dict(prefix=prefix, keep_vars=True))
         super()._load_from_state_dict(state, prefix, metadata, *rest)
