@@ -269,9 +269,10 @@ def test_the_two_meanings_of_crop(crop, top, left):
     assert torch.equal(blobs["cut"], blobs["up"][..., top : top + 8, left : left + 8])
 
 
-def test_an_ambiguous_crop_is_warned_of_and_an_impossible_one_refused():
-    with pytest.warns(UserWarning, match=r"'cut' at \[5, 4\]"):
+def test_an_ambiguous_crop_and_an_impossible_one_are_refused():
+    with pytest.raises(CaffeError, match=r"line 4.*'cut' at \[5, 4\].*crop="):
         CaffeNet(UPSAMPLER)
+    assert CaffeNet(inputs(x=(1, 1, 2, 2)) + layer("Crop", "x x", "y")).output_names == ["y"]
     with pytest.raises(CaffeError, match="cannot be derived"):
         CaffeNet(UPSAMPLER.replace('bottom: "up"', 'bottom: "a"'), crop="derived")
 

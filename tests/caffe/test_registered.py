@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from tests.caffe import wire
-from tests.caffe.golden import inputs, layer
+from tests.caffe.golden import conv, inputs, layer
 from torchops.caffe import CaffeError, CaffeNet, CaffeOp, _registry, register_layer
 
 
@@ -109,3 +109,10 @@ def test_a_lazy_module_learns_its_sizes_from_the_bottoms():
     norm = net.layers["y"].module[1]
     assert norm.training
     assert norm.num_batches_tracked == 0
+
+
+def test_a_registered_layer_does_not_hide_an_ambiguous_crop():
+    register_layer("Mish")(lambda *_: nn.Mish())
+    text = inputs(x=(1, 1, 4, 4)) + layer("Convolution", "x", "a", conv(1, 1, "pad: 2"))
+    with pytest.raises(CaffeError, match=r"at \[2, 2\].*crop="):
+        CaffeNet(text + layer("Mish", "a", "b") + layer("Crop", "b x", "y"))

@@ -18,17 +18,15 @@ class Assembly(NamedTuple):
     wiring: list[Wire]
     needs: dict[str, Needs]
     blob_shapes: dict[str, Shape]
-    warnings: list[str]
 
 
 def assemble(description: Description, crop: str | None) -> Assembly:
     specs = description.layers
     ops = [_op(spec) for spec in specs]
-    edited, warnings = _crop.resolve(specs, [op._layer for op in ops], crop)
-    for index, spec in edited.items():
+    for index, spec in _crop.resolve(specs, [op._layer for op in ops], crop).items():
         ops[index] = _op(spec)
 
-    built = Assembly({}, [], {}, dict(description.input_shapes), warnings)
+    built = Assembly({}, [], {}, dict(description.input_shapes))
     blob_names = {name for spec in specs for name in spec.tops} | set(description.input_shapes)
     keys, top_names = UniqueNames(), UniqueNames(blob_names)
     weights = 0

@@ -41,45 +41,51 @@ def _aligning(cropped: _Grid, reference: _Grid) -> list[int] | None:
 
 
 def _derived_offsets(
-    specs: Sequence[LayerSpec], layers: Sequence[Layer | None]
+    specs: Sequence[LayerSpec], layers: Sequence[Layer | None], registered: Sequence[Window] | None
 ) -> dict[int, list[int] | None]:
+    """`registered` is what to assume of a registered layer's pixels."""
     grids: dict[str, _Grid] = {}
     found = {}
     for index, (spec, layer) in enumerate(zip(specs, layers, strict=True)):
         bottoms = [grids.get(name, _Grid(name)) for name in spec.bottoms]
-        windows = layer.windows() if layer is not None else None
+        windows = layer.windows() if layer is not None else registered
         if isinstance(layer, Crop) and not spec.has("crop_param"):
             found[index] = offsets = _aligning(*bottoms)
             windows = [Window(1, offset) for offset in offsets or (0, 0)]
         for position, name in enumerate(spec.tops):
-            if windows is None:
+            if windows is None or not bottoms:
                 grids[name] = _Grid((index, position))
             else:  # a convolution with several tops has a bottom for each
                 grids[name] = bottoms[min(position, len(bottoms) - 1)].then(windows)
     return found
 
 
+def _refuse_two_meanings(specs: Sequence[LayerSpec], layers: Sequence[Layer | None]) -> None:
+    # Most registered layers leave pixels in place, so one on the way settles nothing.
+    derived = _derived_offsets(specs, layers, _Grid(None).windows)
+    if shifted := [(specs[index], xy) for index, xy in derived.items() if xy and any(xy)]:
+        cuts = ", ".join(f"{spec.name!r} at {xy}" for spec, xy in shifted)
+        raise shifted[0][0].error(
+            "without crop_param, mainline Caffe cuts at offset 0, but the forks of FCN, CRF-as-RNN "
+            f'and HED would cut {cuts}. Choose with crop="mainline" or crop="derived"'
+        )
+
+
 def resolve(
     specs: Sequence[LayerSpec], layers: Sequence[Layer | None], crop: str | None
-) -> tuple[dict[int, LayerSpec], list[str]]:
-    """The layers that get an explicit `crop_param`, by index, and any warning."""
-    if crop == "mainline":
-        return {}, []
-    derived = _derived_offsets(specs, layers)
+) -> dict[int, LayerSpec]:
+    """The layers that get an explicit `crop_param`, by index."""
+    if crop == "mainline" or not any(isinstance(layer, Crop) for layer in layers):
+        return {}
     if crop is None and not any(isinstance(layer, MultiStageMeanfield) for layer in layers):
-        shifted = [f"{specs[i].name!r} at {xy}" for i, xy in derived.items() if xy and any(xy)]
-        warning = (
-            "Crop layers without crop_param cut at offset 0, as in mainline Caffe, but the "
-            f"forks of FCN, CRF-as-RNN and HED would cut {', '.join(shifted)}. "
-            'Choose with crop="mainline" or crop="derived"'
-        )
-        return {}, [warning] if shifted else []
+        _refuse_two_meanings(specs, layers)
+        return {}
     edited = {}
-    for index, offsets in derived.items():
+    for index, offsets in _derived_offsets(specs, layers, None).items():
         spec = specs[index]
         if offsets is None:
-            cause = "its offsets cannot be derived, as its bottoms' pixels do not line up"
+            cause = "its offsets cannot be derived, as its bottoms' pixels are not known to line up"
             raise spec.error(f'{cause}; give it a crop_param, or pass crop="mainline"')
         fields = [Field("offset", Scalar(str(offset), False), spec.place) for offset in offsets]
         edited[index] = spec.edited(adding=[Field("crop_param", fields, spec.place)])
-    return edited, []
+    return edited

@@ -44,7 +44,7 @@ def load(
         phase: ``"test"`` or ``"train"``. It chooses the layers, and the mode to start in.
         crop: what a Crop without ``crop_param`` means: ``"mainline"`` cuts at offset 0, and
             ``"derived"`` lines the pixels up, as the CRF-as-RNN and HED forks do. None is derived
-            in a net with MultiStageMeanfield, and otherwise mainline, with a warning if it matters.
+            in a net with MultiStageMeanfield, and is refused in any other where the two differ.
         variables: values for the text's ``${NAME}`` placeholders.
         input_shapes: shapes by blob name, for data layers, or in place of the declared ones.
         stages, level: the rest of the state that ``include`` and ``exclude`` rules test.
@@ -54,7 +54,7 @@ def load(
 
     Raises:
         CaffeError: a file is malformed or over a limit, a layer type or field is unknown, the
-            layers do not connect, or a blob has the wrong shape.
+            layers do not connect, a blob has the wrong shape, or ``crop`` must be given.
         TypeError, ValueError: another argument is wrong.
         OSError: a file cannot be opened.
 
@@ -191,7 +191,7 @@ class CaffeNet(nn.Module):
         self._respelled: dict[str, str] = {}
         self._derive()
         self.train(phase == "train")
-        for remark in assembly.warnings + remarks:
+        for remark in remarks:
             warnings.warn(remark, stacklevel=3)
 
     def _respell_keys(self) -> None:
