@@ -8,9 +8,10 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.nn import functional as F
 
 from tests.caffe import wire
-from tests.caffe.golden import dense, inputs, layer, net_files
+from tests.caffe.golden import assert_close, dense, inputs, layer, net_files
 from torchops.caffe import CaffeError, CaffeNet, _binary, load, load_blob
 
 TEXT = inputs(data=(1, 3)) + layer("InnerProduct", "data", "fc", dense(2))
@@ -184,10 +185,22 @@ def test_deeplabs_strict_dim_takes_any_shape_of_the_same_size(loaded):
     assert torch.equal(net.params["fc"][0], WEIGHT)
 
 
-def test_a_batch_norm_count_of_zero_is_warned_of(loaded):
-    content = wire.stored_layer("bn", [wire.blob(t) for t in (BIAS, BIAS, torch.zeros(1))])
-    with pytest.warns(UserWarning, match=r"\['bn'\] is 0.*NVCaffe"):
-        loaded(content, inputs(x=(1, 2)) + layer("BatchNorm", "x", "bn"))
+@pytest.mark.filterwarnings("error")
+def test_nvcaffes_statistics_are_used_as_they_are(loaded, tmp_path):
+    mean, variance, x = -BIAS, 2 * BIAS, torch.randn(5, 2)
+    content = wire.stored_layer("bn", [wire.blob(t) for t in (mean, variance, torch.zeros(1))])
+    net = loaded(content, inputs(x=(1, 2)) + layer("BatchNorm", "x", "bn"))
+    assert_close(net(x)["bn"], F.batch_norm(x, mean, variance))
+    assert_close(torch.vmap(net)(x[None])["bn"][0], F.batch_norm(x, mean, variance))
+
+    net.save_caffemodel(tmp_path / "saved")
+    assert read_all((tmp_path / "saved").read_bytes())[0][1][2] == 1
+
+    net.train()(x)
+    blended = [
+        (0.999 * old + new) / 1.999 for old, new in [(mean, x.mean(0)), (variance, x.var(0))]
+    ]
+    assert_close(net.eval()(x)["bn"], F.batch_norm(x, *blended))
 
 
 def test_a_saved_net_loads_again(tmp_path):

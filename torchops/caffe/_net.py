@@ -12,6 +12,7 @@ from torchops._checks import check_choice, check_integer, check_number, check_pa
 from torchops.caffe import _binary, _blobs, _param_groups, _registry, _saving, _text, _weights
 from torchops.caffe._assembly import assemble
 from torchops.caffe._description import describe
+from torchops.caffe._errors import brief
 from torchops.caffe._execute import Tape, run_modules
 from torchops.caffe._graph import Graph
 from torchops.caffe._layers.base import is_traced
@@ -175,7 +176,7 @@ class CaffeNet(nn.Module):
             if caffemodel is not None:
                 path = check_path("caffemodel", caffemodel)
                 reader = _binary.Reader(stack.enter_context(open(path, "rb")), path)
-            remarks = _weights.fill(assembly.ops, assembly.needs, self._shared, reader)
+            lacking = _weights.fill(assembly.ops, assembly.needs, self._shared, reader)
 
         self.name = description.name
         self.layers = nn.ModuleDict(assembly.ops)
@@ -191,8 +192,9 @@ class CaffeNet(nn.Module):
         self._respelled: dict[str, str] = {}
         self._derive()
         self.train(phase == "train")
-        for remark in remarks:
-            warnings.warn(remark, stacklevel=3)
+        if lacking:
+            remark = f"{path} has no weights for {lacking}, so fillers gave them theirs"
+            warnings.warn(brief(remark), stacklevel=3)
 
     def _respell_keys(self) -> None:
         new = respellings(list(self.layers))
@@ -358,7 +360,7 @@ class CaffeNet(nn.Module):
             if not isinstance(layer, CaffeOp) and layer.state_dict():
                 raise ValueError(f"layers[{key!r}] has weights, but is not a CaffeOp")
         layers = [
-            (name, _registry.built_in_name(op._spec) or op._spec.type, op.blobs)
+            (name, _registry.built_in_name(op._spec) or op._spec.type, op._saved_blobs())
             for name, op in self._named_ops()
         ]
         _saving.save(check_path("path", path), layers)

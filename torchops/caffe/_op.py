@@ -145,6 +145,9 @@ class CaffeOp(nn.Module):
             return _registered.blobs_of(self.get_submodule("module"))
         return self._tensors()[: len(self._layer.blob_names)]
 
+    def _saved_blobs(self) -> Sequence[Tensor]:
+        return self.blobs if self._layer is None else self._layer.saved_blobs(self.blobs)
+
     def _tensors(self) -> list[Tensor]:
         tensors = _library.tensors_named(self, self._names)
         if self._views:

@@ -9,8 +9,7 @@ from torch import Tensor, nn
 
 from torchops.caffe import _blobs, _names
 from torchops.caffe._binary import Reader, StoredBlob
-from torchops.caffe._errors import CaffeError, Shape, brief
-from torchops.caffe._layers.normalization import BatchNorm
+from torchops.caffe._errors import CaffeError, Shape
 from torchops.caffe._op import CaffeOp
 
 # A layer's key and the index of one of its blobs.
@@ -147,7 +146,7 @@ def fill(
     shared: Sequence[Sequence[Use]],
     reader: Reader | None,
 ) -> list[str]:
-    """Builds the layers. Returns warnings."""
+    """Builds the layers. Returns the names of those whose weights the file lacks."""
     matched = {} if reader is None else _match(ops, needs, reader)
     for key, op in ops.items():
         # A layer that the file covers skips its fillers, which cost more than reading does.
@@ -164,21 +163,9 @@ def fill(
         for stored, blob in zip(blobs, ops[key].blobs, strict=False):
             _read(reader, stored, blob)
 
-    lacking, without_count = [], []
-    for key, op in ops.items():
-        if key not in matched and not op._spec.common.blobs:
-            if any((key, index) not in covered for index in range(len(needs[key].blobs))):
-                lacking.append(op._spec.name)
-        elif isinstance(op._layer, BatchNorm) and not op.blobs[2].is_meta and op.blobs[2] == 0:
-            without_count.append(op._spec.name)
-    warnings = []
-    if lacking:
-        warnings.append(
-            brief(f"{reader.source} has no weights for {lacking}, so fillers gave them theirs")
-        )
-    if without_count:
-        warnings.append(
-            f"in {reader.source} the third blob of BatchNorm {without_count} is 0, which to Caffe "
-            "means a mean and variance of 0. If NVCaffe wrote the file, set those blobs to 1"
-        )
-    return warnings
+    return [
+        op._spec.name
+        for key, op in ops.items()
+        if key not in matched and not op._spec.common.blobs
+        if any((key, index) not in covered for index in range(len(needs[key].blobs)))
+    ]

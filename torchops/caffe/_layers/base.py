@@ -101,6 +101,10 @@ class Layer:
     def forward(self, bottoms: Tensors, blobs: Tensors, training: bool) -> Tensors:
         raise NotImplementedError
 
+    def saved_blobs(self, blobs: Tensors) -> Tensors:
+        """What a caffemodel must hold for Caffe to compute what `forward` does."""
+        return blobs
+
     def windows(self) -> Sequence[Window] | None:
         """For height and width; None where a top's pixels have no place in the bottom."""
         return [Window(1, 0)] * 2 if self.keeps_grid else None

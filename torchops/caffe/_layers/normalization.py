@@ -2,8 +2,6 @@
 
 # ruff: noqa: RUF012
 
-import math
-
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -27,7 +25,10 @@ SOFTMAX_FIELDS = {"axis": integer(1), **ENGINE}
 
 @built_in("BatchNorm")
 class BatchNorm(Layer):
-    """Its blobs are decaying sums of the batches' means, of their variances, and of 1."""
+    """Its blobs are decaying sums of the batches' means, of their variances, and of 1.
+
+    NVCaffe stores the statistics themselves, and may leave the count at 0.
+    """
 
     blocks = {
         "batch_norm_param": {
@@ -69,10 +70,10 @@ class BatchNorm(Layer):
         if weight is None and torch.jit.is_tracing():
             # ONNX needs both, and the tracing exporter cannot always size them.
             weight, bias = torch.ones_like(mean_sum), torch.zeros_like(mean_sum)
+        # Looking is cheaper than masking, where it is free.
+        is_counted = count.is_cpu and _library.is_concrete(count) and count.item()
         if not training if options.use_global_stats is None else options.use_global_stats:
-            # A count of 0 means statistics of 0. Looking is cheaper than masking, where it is free.
-            is_nonzero = count.is_cpu and _library.is_concrete(count) and count.item()
-            divisor = count if is_nonzero else count.masked_fill(count == 0, math.inf)
+            divisor = count if is_counted else count.masked_fill(count == 0, 1)
             mean, variance = mean_sum / divisor, variance_sum / divisor
             return torch.batch_norm(x, weight, bias, mean, variance, False, 0.0, options.eps, cudnn)
 
@@ -86,10 +87,21 @@ class BatchNorm(Layer):
             top = torch.batch_norm(x, weight, bias, mean, variance, True, 1.0, options.eps, cudnn)
         if x.numel() > 0:
             with torch.no_grad():
+                if not is_counted:
+                    count.copy_(_true_count(*blobs))
                 mean_sum.mul_(options.moving_average_fraction).add_(mean)
                 variance_sum.mul_(options.moving_average_fraction).add_(variance)
                 count.mul_(options.moving_average_fraction).add_(1)
         return top
+
+    def saved_blobs(self, blobs: Tensors) -> Tensors:
+        return [*blobs[:2], _true_count(*blobs)]
+
+
+def _true_count(mean_sum: Tensor, variance_sum: Tensor, count: Tensor) -> Tensor:
+    """1 in place of NVCaffe's 0, by which mainline Caffe would make the statistics 0."""
+    has_statistics = (mean_sum != 0).any() | (variance_sum != 0).any()
+    return count.masked_fill((count == 0) & has_statistics, 1)
 
 
 @built_in("LRN")
