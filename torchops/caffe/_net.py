@@ -354,7 +354,8 @@ class CaffeNet(nn.Module):
 
         Raises:
             ValueError: a layer has been replaced by another kind of Module, which has weights.
-            OSError: the file cannot be written. An older one then stays as it was.
+            OSError: the file cannot be written, is read-only, or is not a regular file. An older
+                one then stays as it was; otherwise it passes on its permissions.
         """
         for key, layer in self.layers.items():
             if not isinstance(layer, CaffeOp) and layer.state_dict():

@@ -1,13 +1,12 @@
 """Writing a caffemodel."""
 
-import os
-import tempfile
 from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 
 from torchops.caffe._names import encode
+from torchops.caffe._replacing import replacing
 
 Pieces = list[bytes | bytearray]
 
@@ -35,13 +34,9 @@ def _blob(blob: Tensor) -> Pieces:
 
 def save(path: str, layers: Iterable[tuple[str, str, Sequence[Tensor]]]) -> None:
     """Takes each layer's name, type and blobs. A failure leaves an older file as it was."""
-    path = os.path.realpath(path)
-    with tempfile.TemporaryDirectory(dir=os.path.dirname(path)) as folder:
-        draft = os.path.join(folder, "draft")
-        with open(draft, "wb") as file:
-            for name, type_name, blobs in layers:
-                pieces = _field(1, encode(name)) + _field(2, encode(type_name))
-                for blob in blobs:
-                    pieces += _field(7, *_blob(blob))
-                file.writelines(_field(100, *pieces))
-        os.replace(draft, path)
+    with replacing(path) as file:
+        for name, type_name, blobs in layers:
+            pieces = _field(1, encode(name)) + _field(2, encode(type_name))
+            for blob in blobs:
+                pieces += _field(7, *_blob(blob))
+            file.writelines(_field(100, *pieces))
