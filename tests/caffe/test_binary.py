@@ -153,6 +153,11 @@ def test_extra_layers_are_skipped_and_lacking_ones_are_named(loaded):
     assert net.params["new"][0].abs().min() > 0
 
 
+def test_another_nets_weights_are_refused(loaded):
+    with pytest.raises(CaffeError, match=r"none of the net's layers, \['fc'\].*\['other'\]"):
+        loaded(wire.stored_layer("other", [wire.blob(BIAS)]))
+
+
 def test_layers_of_one_name_take_their_weights_in_order(loaded):
     text = (
         inputs(x=(1, 2))

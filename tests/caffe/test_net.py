@@ -140,6 +140,13 @@ def test_an_unread_input_is_an_output_if_it_is_given():
     assert list(net(x, x)) == ["spare", "y"]
 
 
+def test_a_net_that_ends_in_silence_says_how_to_ask_for_a_blob():
+    net = CaffeNet(inputs(x=(1,)) + layer("AbsVal", "x", "y") + layer("Silence", "y", ""))
+    with pytest.raises(ValueError, match=r"Silence.*net\.run\(inputs, \['y'\]\)"):
+        net(torch.ones(1))
+    assert net.run({"x": -torch.ones(1)}, ["y"]) == {"y": 1}
+
+
 def test_a_blob_with_a_loss_weight_is_always_an_output():
     text = inputs(x=(2,)) + layer("AbsVal", "x", "y", "loss_weight: 2")
     net = CaffeNet(text + layer("Power", "y", "y", "power_param { scale: 10 }", "ten"))

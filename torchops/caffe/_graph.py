@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from torchops.caffe._errors import brief
 from torchops.caffe._fields import suggestion
 
 # A layer's key, bottoms, tops and loss weights. Silence, which never runs, has the key "".
@@ -35,6 +36,7 @@ class Graph:
         self.nodes: list[tuple[str, list[int], list[int]]] = []
         unread = set(inputs)
         losses = []
+        self.silenced: list[str] = []
         for key, bottoms, tops, weights in wiring:
             read = [self.slots[name] for name in bottoms]
             written = list(range(len(self.names), len(self.names) + len(tops)))
@@ -48,6 +50,8 @@ class Graph:
             losses += [(slot, key, w) for slot, w in zip(written, weights, strict=False) if w]
             if key:
                 self.nodes.append((key, read, written))
+            else:
+                self.silenced += bottoms
 
         self.loss_weights: dict[str, float] = {}
         for slot, key, weight in losses:
@@ -88,6 +92,14 @@ class Graph:
             raise ValueError(
                 f"the net needs the input(s) {missing} too, got only {list(inputs)}; "
                 "run(inputs, outputs) needs only those that its outputs depend on"
+            )
+
+        if outputs is None and self.silenced and not (wanted or chosen):
+            raise ValueError(
+                brief(
+                    "the net has no outputs, as it ends in Silence; "
+                    f"ask for blobs by name, as in net.run(inputs, {self.silenced})"
+                )
             )
 
         steps: list[Step] = []

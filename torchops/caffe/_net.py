@@ -41,7 +41,7 @@ def load(
     Args:
         prototxt: the path of the net's text.
         caffemodel: the path of its weights. Layers that it lacks are named in a warning and start
-            from their fillers, as all do without it.
+            from their fillers, as all do without it. One that lacks them all is refused.
         phase: ``"test"`` or ``"train"``. It chooses the layers, and the mode to start in.
         crop: what a Crop without ``crop_param`` means: ``"mainline"`` cuts at offset 0, and
             ``"derived"`` lines the pixels up, as the CRF-as-RNN and HED forks do. None is derived
@@ -273,7 +273,8 @@ class CaffeNet(nn.Module):
             ``{name: tensor}`` for ``outputs``, which are :attr:`output_names` by default.
 
         Raises:
-            ValueError: a name is not a blob's, or an input that is needed is missing.
+            ValueError: a name is not a blob's, an input that is needed is missing, or the net
+                ends in Silence and ``outputs`` is not given.
             CaffeError, TypeError, IndexError: as a call of :class:`CaffeOp` does.
 
         Example:

@@ -115,7 +115,11 @@ def _match(
     unmatched = [
         op._spec.name for key, op in ops.items() if needs[key].blobs and key not in matched
     ]
-    _refuse_two_encodings(unmatched, [name for name in stored if stored[name]], reader)
+    unused = [name for name in stored if stored[name]]
+    _refuse_two_encodings(unmatched, unused, reader)
+    if unmatched and not matched:
+        cause = f"it has weights for none of the net's layers, {unmatched}"
+        raise reader.error(f"{cause}; it has them for {unused}")
     return matched
 
 
