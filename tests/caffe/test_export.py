@@ -85,9 +85,12 @@ def test_inductor_compiles_a_net():
 def test_an_unbuilt_layer_builds_under_compile_but_not_under_export():
     torch.compiler.reset()
     op, x = CaffeOp(f'type: "InnerProduct" {dense(2)}'), torch.randn(3, 4)
-    with pytest.raises(RuntimeError, match="must be built"):
+    with pytest.raises(ValueError, match="uninitialized parameter"):
         torch.export.export(op, (x,))
-    assert_close(torch.compile(op, backend="eager")(x), x @ op.weight.T + op.bias)
+    with pytest.raises(RuntimeError, match="must be built"):
+        torch.export.export(CaffeOp('type: "BatchNorm"'), (x,))
+    early = list(op.parameters())
+    assert_close(torch.compile(op, backend="eager")(x), x @ early[0].T + early[1])
 
 
 @NETS

@@ -354,7 +354,8 @@ class CaffeNet(nn.Module):
         """Writes the blobs as float32, for Caffe, OpenCV or :func:`load` to read with the text.
 
         Raises:
-            ValueError: a layer has been replaced by another kind of Module, which has weights.
+            ValueError: a layer has been replaced by an unbuilt one, or by another kind of Module
+                that has weights.
             OSError: the file cannot be written, is read-only, or is not a regular file. An older
                 one then stays as it was; otherwise it passes on its permissions.
         """

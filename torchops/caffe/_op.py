@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from torchops import _library
 from torchops._checks import FLOAT_DTYPES, INTEGER_DTYPES, check_integer, check_tensor
-from torchops.caffe import _blobs, _registered, _registry
+from torchops.caffe import _blobs, _placeholders, _registered, _registry
 from torchops.caffe._blobs import InferredShapes
 from torchops.caffe._errors import Shape
 from torchops.caffe._fillers import Filler
@@ -36,7 +37,8 @@ class CaffeOp(nn.Module):
     """A Caffe layer, from its text. ``op(*bottoms)`` gives its top, or a tuple of several.
 
     The blobs depend on the bottoms' shapes, so they are made by :meth:`build`, by the first call,
-    or by ``load_state_dict``. Do one of these before giving its parameters to an optimizer.
+    or by ``load_state_dict``. Until then they are uninitialized parameters, as in a lazy module,
+    and an optimizer may already hold them. Only a registered layer must be built before that.
     ``.train()`` and ``.eval()`` are Caffe's phases.
 
     Args:
@@ -92,6 +94,7 @@ class CaffeOp(nn.Module):
             self.register_module("module", None)
         else:
             self._declare(self._layer)
+        self._hold_places()
 
     def _derive(self, spec: LayerSpec) -> None:
         self._spec = spec
@@ -119,6 +122,16 @@ class CaffeOp(nn.Module):
             self._constants.append(name)
             self._names += (name,)
 
+    def _hold_places(self) -> None:
+        if self._layer is None:
+            if not (self._is_built() or self._num_weight == 0):
+                self.unbuilt = _placeholders.stand_in(getattr(self, "unbuilt", None))
+        elif not self._layer.keeps_statistics:
+            for index, name in enumerate(self._layer.blob_names):
+                if getattr(self, name) is None:
+                    learns = self._spec.param(index).lr_mult != 0
+                    setattr(self, name, _placeholders.uninitialized(learns))
+
     def _check_num_weight(self, count: int) -> None:
         if self._num_weight not in (None, count):
             raise self._spec.error(f"num_weight is {self._num_weight}, but it has {count} blob(s)")
@@ -130,6 +143,7 @@ class CaffeOp(nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({k: v for k, v in state.items() if k != "prototxt"})  # type: ignore[no-untyped-call]
         self._derive(read_layer(state["prototxt"]))
+        self._hold_places()
 
     @property
     def prototxt(self) -> str:
@@ -146,6 +160,8 @@ class CaffeOp(nn.Module):
         return self._tensors()[: len(self._layer.blob_names)]
 
     def _saved_blobs(self) -> Sequence[Tensor]:
+        if not self._is_built():
+            raise ValueError(f"{self._spec} must be built before it is saved")
         return self.blobs if self._layer is None else self._layer.saved_blobs(self.blobs)
 
     def _tensors(self) -> list[Tensor]:
@@ -157,7 +173,9 @@ class CaffeOp(nn.Module):
 
     def _is_built(self) -> bool:
         names = ("module",) if self._layer is None else self._names
-        return all(getattr(self, name) is not None for name in names)
+        return not any(
+            blob is None or is_lazy(blob) for blob in _library.tensors_named(self, names)
+        )
 
     def infer_shapes(self, *bottom_shapes: Sequence[int]) -> InferredShapes:
         """Returns ``.blobs`` and ``.tops``, lists of shapes, and allocates nothing.
@@ -211,16 +229,15 @@ class CaffeOp(nn.Module):
                     self._build_module(shapes, like)
             return
         wanted = self.infer_shapes(*shapes).blobs
-        if self._is_built():
-            held = [tuple(blob.shape) for blob in self.blobs]
-            if held != wanted:
-                cause = f"bottoms of shape {shapes} need blobs of shape {wanted}"
-                raise self._spec.error(f"{cause}, but it has {held}")
-            return
-        _blobs.check_limits(self._spec, wanted)
-        fillers = fillers or _blobs.fillers_in_text(self._spec, wanted)
-        fillers = fillers or [blob.filler for blob in self._layer.blobs(shapes)]
-        self._create(wanted, fillers, like)
+        if not self._is_built():
+            _blobs.check_limits(self._spec, wanted)
+            fillers = fillers or _blobs.fillers_in_text(self._spec, wanted)
+            fillers = fillers or [blob.filler for blob in self._layer.blobs(shapes)]
+            self._create(wanted, fillers, like)
+        held = [tuple(blob.shape) for blob in self.blobs]
+        if held != wanted:
+            cause = f"bottoms of shape {shapes} need blobs of shape {wanted}"
+            raise self._spec.error(f"{cause}, but it has {held}")
 
     def _create(self, shapes: Sequence[Shape], fillers: Sequence[Filler], like: Tensor) -> None:
         assert self._layer is not None
@@ -229,9 +246,12 @@ class CaffeOp(nn.Module):
         with torch.inference_mode(False), torch.no_grad():
             pairs = zip(shapes, fillers, strict=False)
             blobs = [_blobs.filled(shape, fill, dtype, like.device) for shape, fill in pairs]
-            for index, (name, blob) in enumerate(zip(self._layer.blob_names, blobs, strict=True)):
-                learns = self._spec.param(index).lr_mult != 0
-                setattr(self, name, blob if is_statistic else nn.Parameter(blob, learns))
+            for name, blob in zip(self._layer.blob_names, blobs, strict=True):
+                held = getattr(self, name)  # One that the user has assigned stays.
+                if is_lazy(held):
+                    _placeholders.materialize(held, blob)
+                elif held is None:
+                    setattr(self, name, blob if is_statistic else nn.Parameter(blob))
 
     def _build_module(self, shapes: list[Shape], like: Tensor) -> None:
         module = _registered.made_by(self._factory, self._spec, shapes)
@@ -241,6 +261,15 @@ class CaffeOp(nn.Module):
         if self._pending:
             module.load_state_dict(self._pending)
         self.module, self._pending = module, {}
+        if hasattr(self, "unbuilt"):
+            if not self.unbuilt.requires_grad:
+                module.requires_grad_(False)
+            if any(parameter.requires_grad for parameter in module.parameters()):
+                self.unbuilt.complaint = (
+                    f"{self._spec} is registered, so it had no parameters to give before it was "
+                    "built; call its build(), or call it once, before making the optimizer"
+                )
+            del self.unbuilt
 
     def forward(self, *bottoms: Tensor) -> Any:
         self._check_num_data(len(bottoms))
@@ -319,10 +348,12 @@ class CaffeOp(nn.Module):
 
         self._template, self._checked = fn(self._template), None
         is_statistic = self._layer is not None and self._layer.keeps_statistics
-        return super()._apply(never_to_half if is_statistic else fn, recurse)  # type: ignore[no-untyped-call]
+        with _placeholders.hidden(self):
+            return super()._apply(never_to_half if is_statistic else fn, recurse)  # type: ignore[no-untyped-call]
 
     def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(state, prefix, keep_vars)
+        with _placeholders.hidden(self):
+            super()._save_to_state_dict(state, prefix, keep_vars)
         state.update({f"{prefix}module.{key}": value for key, value in self._pending.items()})
 
     def _load_from_state_dict(
@@ -331,7 +362,8 @@ class CaffeOp(nn.Module):
         self._checked = None
         if not self._is_built():
             state = self._adopt(state, prefix, "version" in metadata, missing=reports[0])
-        super()._load_from_state_dict(state, prefix, metadata, strict, *reports)
+        with _placeholders.hidden(self):
+            super()._load_from_state_dict(state, prefix, metadata, strict, *reports)
 
     def _adopt(
         self, state: Mapping[str, Any], prefix: str, was_saved: bool, missing: list[str]

@@ -28,7 +28,8 @@ def param_groups(
     lr_mults: dict[Tensor, float] = {}
     decay_mults: dict[Tensor, float] = {}
     for op in ops:
-        for index, param in enumerate(op._spec.params[: len(op.blobs)]):
+        count = len(op.blobs if op._layer is None else op._layer.blob_names)  # built or not
+        for index, param in enumerate(op._spec.params[:count]):
             for parameter in _parameters_behind(*holder(op, index)):
                 if param.lr_mult is not None:
                     lr_mults[parameter] = param.lr_mult
