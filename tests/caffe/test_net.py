@@ -65,6 +65,7 @@ def test_run_goes_from_and_to_inner_blobs():
         (lambda x: trainer(crop="auto"), ValueError, "crop must be"),
         (lambda x: CaffeNet(TRAINER, input_shapes={"fc": (1,)}), ValueError, "names 'fc'"),
         (lambda x: CaffeNet(TRAINER, input_shapes={"data": 3}), TypeError, "sequence of integers"),
+        (lambda x: CaffeNet(TRAINER, input_shapes={"data": [True]}), TypeError, "of integers"),
         (lambda x: load(TRAINER), ValueError, "must be a path"),
         (lambda x: load(3), TypeError, "must be a path"),
         (lambda x: trainer(stages=[1]), TypeError, "stages must be a sequence of strings, got int"),

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchops.caffe._errors import MAX_WEIGHTS, Shape, oversize
+from torchops.caffe._errors import MAX_BLOB_VALUES, MAX_GROWTH, MAX_WEIGHTS, Shape, oversize
 from torchops.caffe._fields import Options
 from torchops.caffe._fillers import Filler
 from torchops.caffe._layers.base import wide
@@ -23,7 +23,7 @@ class InferredShapes(NamedTuple):
 def checked_shape(name: str, shape: Any) -> Shape:
     is_sequence = isinstance(shape, Iterable) and not isinstance(shape, (Tensor, str))
     sizes: tuple[Any, ...] = tuple(shape) if is_sequence else (None,)
-    if not all(isinstance(size, numbers.Integral) for size in sizes):
+    if not all(isinstance(size, numbers.Integral) and not isinstance(size, bool) for size in sizes):
         got = "a Tensor" if isinstance(shape, Tensor) else repr(shape)
         raise TypeError(f"{name} must be a sequence of integers, got {got}")
     if min(sizes, default=0) < 0:
@@ -40,6 +40,14 @@ def check_limits(spec: LayerSpec, shapes: Sequence[Shape], earlier: int = 0) -> 
     if total > MAX_WEIGHTS:
         raise spec.error(f"brings the weights to {total} values, over the limit of {MAX_WEIGHTS}")
     return total
+
+
+def check_growth(spec: LayerSpec, bottoms: Sequence[Shape], tops: Sequence[Shape]) -> None:
+    """Refuses a top that the text, and not the bottoms, makes enormous."""
+    for top in tops:
+        values = math.prod(top)
+        if values > MAX_BLOB_VALUES and values > MAX_GROWTH * sum(map(math.prod, bottoms)):
+            raise spec.error(f"for bottoms of shape {list(bottoms)}, a top {oversize(top)}")
 
 
 def misfit(spec: LayerSpec, stored: Sequence[Shape], wanted: Sequence[Shape]) -> str | None:

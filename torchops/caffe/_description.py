@@ -5,7 +5,7 @@ from itertools import zip_longest
 from typing import NamedTuple
 
 from torchops.caffe import _registry
-from torchops.caffe._errors import CaffeError, Shape, oversize
+from torchops.caffe._errors import CaffeError, Shape, brief, oversize
 from torchops.caffe._fields import (
     Options,
     Rule,
@@ -132,13 +132,14 @@ def _given_inputs(
     every: Sequence[LayerSpec],
 ) -> dict[str, Shape]:
     """A shape may also stand in for a layer of another phase or stage, or serve only that one."""
-    made = {top for spec in layers for top in spec.tops if top not in spec.bottoms}
+    made = {top for spec in layers for top in set(spec.tops).difference(spec.bottoms)}
     used = {bottom for spec in layers for bottom in spec.bottoms}
     named = {name for spec in every for name in spec.bottoms + spec.tops}
     for name in given:
         if name not in inputs and (name in made or name not in named):
             hint = suggestion(str(name), inputs)
-            raise ValueError(f"input_shapes names {name!r}, which is none of {list(inputs)}{hint}")
+            cause = f"input_shapes names {name!r}, which is none of {list(inputs)}{hint}"
+            raise ValueError(brief(cause))
     return {name: given[name] for name in given if name in inputs or name in used}
 
 
@@ -155,7 +156,7 @@ def _checked_inputs(inputs: Mapping[str, Shape | None], source: str) -> dict[str
 def _check_wiring(
     inputs: Sequence[str], layers: Sequence[LayerSpec], every: Sequence[LayerSpec], state: NetState
 ) -> None:
-    makers = dict.fromkeys(inputs, "an input")
+    makers: dict[str, LayerSpec | None] = dict.fromkeys(inputs)
     for index, spec in enumerate(layers):
         for name in spec.bottoms:
             if name not in makers:
@@ -163,12 +164,15 @@ def _check_wiring(
                     name, makers
                 )
                 raise spec.error(f"its bottom {name!r} is missing{reason}")
+        bottoms = set(spec.bottoms)
         for name in spec.tops:
-            if spec.tops.count(name) > 1:
+            maker = makers.get(name)
+            if maker is spec:
                 raise spec.error(f"names its top {name!r} twice")
-            if name in makers and name not in spec.bottoms:
-                raise spec.error(f"its top {name!r} is already {makers[name]}")
-            makers[name] = f"a top of {spec}, line {spec.place.line}"
+            if name in makers and name not in bottoms:
+                role = "an input" if maker is None else f"a top of {maker}, line {maker.place.line}"
+                raise spec.error(f"its top {name!r} is already {role}")
+            makers[name] = spec
 
 
 def _why_missing(
@@ -176,11 +180,10 @@ def _why_missing(
 ) -> str:
     """`later` starts with the layer that misses the blob."""
     downstream = set(later[0].tops)
+    is_own = name in downstream
     for spec in later[1:]:
         depends = not downstream.isdisjoint(spec.bottoms)
-        if name in spec.tops and (
-            name not in spec.bottoms or (depends and name not in later[0].tops)
-        ):
+        if name in spec.tops and (name not in spec.bottoms or (depends and not is_own)):
             fault = "form a cycle" if depends else "are out of order"
             return f": it comes later, from {spec}, line {spec.place.line}, so the layers {fault}"
         if depends:
@@ -189,4 +192,4 @@ def _why_missing(
         if name in spec.tops and not spec.is_included(state):
             where = f"phase {state.phase}, level {state.level} and stages {sorted(state.stages)}"
             return f": {spec}, line {spec.place.line}, makes it, but is left out in {where}"
-    return ": no earlier layer makes it, and its own top would be a cycle" * (name in later[0].tops)
+    return ": no earlier layer makes it, and its own top would be a cycle" * is_own

@@ -14,6 +14,8 @@ MAX_TOKEN_BYTES = 64 << 10
 MAX_BINARY_BYTES = 4 << 30
 MAX_BINARY_FIELDS = 1 << 21
 MAX_WEIGHTS = 1 << 30
+# In a call a top may be larger than Caffe allows, if it is at most this many times its bottoms.
+MAX_GROWTH = 1 << 16
 # Caffe's own two.
 MAX_AXES = 32
 MAX_BLOB_VALUES = (1 << 31) - 1

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from torchops.caffe._errors import MAX_AXES
 from torchops.caffe._text import Field, Message, Scalar
 
 _INTEGER = re.compile(r"([+-]?)(?:0[xX]([0-9a-fA-F]{1,20})|(0[0-7]{0,24})|([1-9][0-9]{0,24}))")
@@ -176,7 +177,15 @@ def ignored(names: str) -> Table:
 
 def shape(least: int = 0) -> Rule:
     dims = block({"dim": repeated(integer(least=least, bits=64))})
-    return Rule(lambda field: tuple(dims.convert(field).dim))
+
+    def convert(field: Field) -> tuple[int, ...]:
+        sizes = tuple(dims.convert(field).dim)
+        if len(sizes) > MAX_AXES:
+            cause = f"{field.name} has {len(sizes)} axes, over the limit of {MAX_AXES}"
+            raise field.place.error(cause)
+        return sizes
+
+    return Rule(convert)
 
 
 ENGINE = ignored("engine")

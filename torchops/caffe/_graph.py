@@ -68,39 +68,34 @@ class Graph:
     def slot(self, name: str, argument: str) -> int:
         if name not in self.slots:
             hint = suggestion(str(name), self.slots)
-            raise ValueError(f"{argument} names {name!r}, which is not a blob of the net{hint}")
+            cause = f"{argument} names {name!r}, which is not a blob of the net{hint}"
+            raise ValueError(brief(cause))
         return self.slots[name]
 
     def plan(self, inputs: Sequence[str], outputs: Sequence[str] | None) -> Plan:
         given = [self.first_slots.get(name, self.slot(name, "inputs")) for name in inputs]
-        wanted = {}
+        known, wanted = set(given), {}
         for name in self.outputs if outputs is None else outputs:
             slot = self.slot(name, "outputs")
             # An input that no layer reads is an output to Caffe, but need not be given.
-            if outputs is not None or slot >= self.num_inputs or slot in given:
+            if outputs is not None or slot >= self.num_inputs or slot in known:
                 wanted[name] = slot
 
         needed = set(wanted.values())
         chosen = []
         for key, bottoms, tops in reversed(self.nodes):
-            made = [self.num_slots - 1 if slot in given else slot for slot in tops]
+            made = [self.num_slots - 1 if slot in known else slot for slot in tops]
             if any(slot in needed for slot in made) or (outputs is None and not tops):
                 chosen.append((key, bottoms, made, [s for s in bottoms + made if s not in needed]))
                 needed.update(bottoms)
-        missing = [self.names[s] for s in range(self.num_inputs) if s in needed and s not in given]
+        missing = [self.names[s] for s in range(self.num_inputs) if s in needed and s not in known]
         if missing:
-            raise ValueError(
-                f"the net needs the input(s) {missing} too, got only {list(inputs)}; "
-                "run(inputs, outputs) needs only those that its outputs depend on"
-            )
-
+            cause = f"the net needs the input(s) {missing} too, got only {list(inputs)}"
+            advice = "run(inputs, outputs) needs only those that its outputs depend on"
+            raise ValueError(brief(f"{cause}; {advice}"))
         if outputs is None and self.silenced and not (wanted or chosen):
-            raise ValueError(
-                brief(
-                    "the net has no outputs, as it ends in Silence; "
-                    f"ask for blobs by name, as in net.run(inputs, {self.silenced})"
-                )
-            )
+            advice = f"ask for blobs by name, as in net.run(inputs, {self.silenced})"
+            raise ValueError(brief(f"the net has no outputs, as it ends in Silence; {advice}"))
 
         steps: list[Step] = []
         for key, bottoms, tops, spent in reversed(chosen):

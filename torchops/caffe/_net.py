@@ -255,7 +255,8 @@ class CaffeNet(nn.Module):
             if tensor is None:
                 continue
             if index >= len(names):
-                raise TypeError(f"the net takes the input(s) {names}, got {index + 1} or more")
+                cause = f"the net takes the input(s) {names}, got {index + 1} or more"
+                raise TypeError(brief(cause))
             if names[index] in named:
                 raise TypeError(f"the input {names[index]!r} is given twice")
             named[names[index]] = tensor
@@ -328,7 +329,7 @@ class CaffeNet(nn.Module):
         """
         weights, outputs = self._graph.loss_weights, _checked_mapping("outputs", outputs)
         if not weights or any(name not in outputs for name in weights):
-            raise ValueError(f"the net's losses are {list(weights)}, got {list(outputs)}")
+            raise ValueError(brief(f"the net's losses are {list(weights)}, got {list(outputs)}"))
         terms = [outputs[name].sum() * weight for name, weight in weights.items()]
         return sum(terms[1:], terms[0])
 

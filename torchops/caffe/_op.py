@@ -108,7 +108,7 @@ class CaffeOp(nn.Module):
         flags = spec.common.propagate_down
         if len(flags) not in (0, self.num_data):
             raise spec.error(f"has {len(flags)} propagate_down for {self.num_data} bottom(s)")
-        self._stopped = [index for index, flag in enumerate(flags) if not flag]
+        self._stopped = {index for index, flag in enumerate(flags) if not flag}
         self._fixed_mode = None if spec.common.phase is None else spec.common.phase == "TRAIN"
         self._checked: list[tuple[torch.Size, torch.dtype]] | None = None
 
@@ -228,7 +228,8 @@ class CaffeOp(nn.Module):
                 with torch.inference_mode(False), torch.no_grad():
                     self._build_module(shapes, like)
             return
-        wanted = self.infer_shapes(*shapes).blobs
+        wanted, tops = self.infer_shapes(*shapes)
+        _blobs.check_growth(self._spec, shapes, tops)
         if not self._is_built():
             _blobs.check_limits(self._spec, wanted)
             fillers = fillers or _blobs.fillers_in_text(self._spec, wanted)

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from torch.nn.parameter import UninitializedParameter, is_lazy
 
 
-def uninitialized(learns: bool) -> nn.Parameter:
+def uninitialized(learns: bool) -> Any:
     # Whatever the default device: a tensor cannot leave the meta device in place.
     with torch.inference_mode(False):
-        return UninitializedParameter(learns, device="cpu")  # type: ignore[call-arg]
+        return UninitializedParameter(requires_grad=learns, device="cpu")  # type: ignore[call-arg]
 
 
 def materialize(placeholder: Any, values: Tensor) -> None:

@@ -81,7 +81,7 @@ class Layer:
             ("top", num_tops, self.top_counts),
         ):
             expected = f"{least} to {most}" if least < most else str(least)
-            expected = f"at least {least}" if most == MANY else expected
+            expected = f"at least {least}" if most == MANY and got < least else expected
             self.require(least <= got <= most, f"takes {expected} {kind}(s), got {got}")
 
     def setup(self) -> None:

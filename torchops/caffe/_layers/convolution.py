@@ -14,7 +14,9 @@ from torchops import _library
 from torchops.caffe._errors import Shape
 from torchops.caffe._fields import ENGINE, count, flag, ignored, integer, positive, repeated
 from torchops.caffe._fillers import filler
+from torchops.caffe._layers import sparse_windows
 from torchops.caffe._layers.base import MANY, Blob, Layer, Shapes, Tensors, Window, built_in
+from torchops.caffe._layers.sparse_windows import Taps
 
 _convolve_by_columns = torch.ops.aten.thnn_conv2d.default  # im2col and a matrix product
 _MAX_PRODUCTS_BY_COLUMNS = 1 << 22
@@ -80,6 +82,8 @@ class _Sliding(Layer):
         self.planar = self.geometry(2)
         # Caffe's size rounds towards zero, so a kernel may overhang by less than a stride.
         self.may_overhang = max(self.written.stride) > 1
+        kernel, stride, pad, dilation = map(max, self.written)
+        self.reaches_far = max(stride, pad, dilation * (kernel - 1)) > sparse_windows.SHORT_REACH
 
     def per_axis(self, name: str, stem: str) -> list[int]:
         values: list[int] = getattr(self.options, name)
@@ -124,6 +128,24 @@ class _Sliding(Layer):
     def slide(self, x: Tensor, blobs: Tensors, geometry: Geometry) -> Tensor:
         raise NotImplementedError
 
+    def taps(self, bottom: Sequence[int], top: Sequence[int], geometry: Geometry) -> list[Taps]:
+        return [Taps(*axis) for axis in zip(bottom, top, *geometry, strict=True)]
+
+    def look_up(self, x: Tensor, blobs: Tensors, taps: Sequence[Taps]) -> Tensor:
+        """Does what `slide` does, without padding."""
+        columns = sparse_windows.to_columns(x, taps)
+        return torch.unflatten(columns, 2, [axis.windows for axis in taps])
+
+    def top(self, x: Tensor, blobs: Tensors, geometry: Geometry) -> Tensor:
+        sizes = x.shape[2:]
+        # Over many axes even short pads multiply the image.
+        if (self.reaches_far or len(sizes) > 2) and sparse_windows.are_known(sizes):
+            steps = zip(sizes, geometry.extents(), geometry.stride, geometry.pad, strict=True)
+            taps = self.taps(sizes, [self.top_size(*step) for step in steps], geometry)
+            if sparse_windows.is_mostly_padding(taps):
+                return self.look_up(x, blobs, taps)
+        return self.slide(x, blobs, geometry)
+
     def forward(self, bottoms: Tensors, blobs: Tensors, training: bool) -> Tensors:
         tops = []
         for x in bottoms:
@@ -131,9 +153,9 @@ class _Sliding(Layer):
             axes = x.dim() - axis - 1
             geometry = self.planar if axes == 2 else self.geometry(axes)
             if axis == 1:
-                tops.append(self.slide(x, blobs, geometry))
+                tops.append(self.top(x, blobs, geometry))
             else:
-                top = self.slide(x[None].flatten(0, axis), blobs, geometry)
+                top = self.top(x[None].flatten(0, axis), blobs, geometry)
                 tops.append(top.reshape(*x.shape[:axis], *top.shape[1:]))
         return tops
 
@@ -167,7 +189,8 @@ class Convolution(_Sliding):
         self.require(outputs % group == 0, f"group {group} must divide num_output, {outputs}")
         self.top_counts = (self.num_bottoms, self.num_bottoms)
         self.blob_names = ("weight", "bias") if self.options.bias_term else ("weight",)
-        self.is_ordinary = type(self) is Convolution and self.num_bottoms == self.options.axis == 1
+        is_plain = type(self) is Convolution and not self.reaches_far
+        self.is_ordinary = is_plain and self.num_bottoms == self.options.axis == 1
         self.is_dense = group == max(self.written.dilation) == 1
 
     def top_shapes(self, shapes: Shapes) -> list[Shape]:
@@ -201,6 +224,12 @@ class Convolution(_Sliding):
         bias = blobs[1] if len(blobs) > 1 else None
         return _convolve(self.fitted(x, geometry), blobs[0], bias, geometry, self.options.group)
 
+    def look_up(self, x: Tensor, blobs: Tensors, taps: Sequence[Taps]) -> Tensor:
+        columns, weight = sparse_windows.to_columns(x, taps), blobs[0].flatten(1)[..., None]
+        bias = blobs[1] if len(blobs) > 1 else None
+        top = F.conv1d(columns, weight, bias, groups=self.options.group)
+        return torch.unflatten(top, 2, [axis.windows for axis in taps])
+
 
 @built_in("Deconvolution")
 class Deconvolution(Convolution):
@@ -213,6 +242,15 @@ class Deconvolution(Convolution):
     def slide(self, x: Tensor, blobs: Tensors, geometry: Geometry) -> Tensor:
         bias = blobs[1] if len(blobs) > 1 else None
         return _deconvolve(x, blobs[0], bias, geometry, self.options.group)
+
+    def taps(self, bottom: Sequence[int], top: Sequence[int], geometry: Geometry) -> list[Taps]:
+        return super().taps(top, bottom, geometry)
+
+    def look_up(self, x: Tensor, blobs: Tensors, taps: Sequence[Taps]) -> Tensor:
+        weight = blobs[0].flatten(1)[..., None]
+        columns = F.conv_transpose1d(x.flatten(2), weight, groups=self.options.group)
+        top = sparse_windows.from_columns(columns, taps)
+        return top + blobs[1].view(-1, *[1] * len(taps)) if len(blobs) > 1 else top.contiguous()
 
     def windows(self) -> Sequence[Window] | None:
         forward = super().windows()

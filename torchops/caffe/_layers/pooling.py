@@ -14,6 +14,7 @@ from torch.nn import functional as F
 from torchops import _library
 from torchops.caffe._errors import Shape
 from torchops.caffe._fields import ENGINE, count, enum, flag, integer, positive
+from torchops.caffe._layers import sparse_windows
 from torchops.caffe._layers.base import (
     Layer,
     Shapes,
@@ -110,6 +111,38 @@ class Pool(NamedTuple):
         mask = torch.where(inside, rows * width + columns, -1)
         return [top, as_floats(mask, height * width, x.dtype)]
 
+    def outreaches(self, sizes: Sequence[int]) -> bool:
+        if not sparse_windows.are_known(sizes):
+            return False
+        steps = zip(sizes, self.kernel, self.stride, strict=True)
+        return any(max(k, s) > max(size, sparse_windows.SHORT_REACH) for size, k, s in steps)
+
+    def look_up(self, x: Tensor, training: bool) -> Tensors:
+        """Without padding: within each row, then across the rows. MAX also gives its mask."""
+        height, width = x.shape[2:]
+        steps = zip(
+            (height, width),
+            self.sizes((height, width)),
+            self.kernel,
+            self.stride,
+            self.pad,
+            strict=True,
+        )
+        rows, columns = (sparse_windows.clipped(x, *step) for step in steps)
+        if self.method == "STOCHASTIC":
+            windows = rows.of(columns.of(x, 0.0).movedim(2, 4), 0.0)
+            return [_stochastic(windows.permute(0, 1, 4, 2, 5, 3).flatten(4), training)]
+        if self.method == "AVE":
+            sums = rows.of(columns.of(widened(x), 0.0).sum(4).mT, 0.0).sum(4).mT
+            areas = rows.lengths.clamp(min=1)[:, None] * columns.lengths.clamp(min=1)
+            return [(sums / areas).to(x.dtype).contiguous()]
+        lowest = torch.finfo(x.dtype).min
+        pixels = torch.arange(height * width, device=x.device).view(height, width).expand_as(x)
+        for axis in (columns, rows):
+            x, best = axis.of(x, lowest).max(4, keepdim=True)
+            x, pixels = x[..., 0].mT, axis.of(pixels, -1).gather(4, best)[..., 0].mT
+        return [x.contiguous(), as_floats(pixels.contiguous(), height * width, x.dtype)]
+
 
 def _suits_slices(x: Tensor) -> bool:
     """Their gradient would be shared among ties, and torch is quick on channels_last."""
@@ -173,6 +206,9 @@ class Pooling(Layer):
         self.is_native = self.pool.method == "MAX" and self.pool.torch_agrees(exporting=True)
         self.has_few_slices = 1 < min(kernel) <= max(kernel) <= _MAX_SLICES
         self.top_counts = (1, 2 if options.pool == "MAX" else 1)
+        # Torch's own pooling clips a long kernel, but steps through its pad.
+        is_clipped = self.num_tops == 1 and self.pool.torch_agrees(exporting=True)
+        self.reaches_far = max(pad if is_clipped else kernel + stride) > sparse_windows.SHORT_REACH
 
     def top_shapes(self, shapes: Shapes) -> list[Shape]:
         shape = shapes[0]
@@ -189,6 +225,8 @@ class Pooling(Layer):
                 top, mask = (result[..., None, None] for result in x.flatten(2).max(2))
                 return [top, as_floats(mask, x.shape[2] * x.shape[3], x.dtype)]
             return [_global_pool(x, method, training)]
+        if self.reaches_far and self.pool.outreaches(x.shape[2:]):
+            return self.pool.look_up(x, training)[: self.num_tops]
         if self.num_tops == 2:
             return self.pool.max_with_mask(x)
         if self.is_native:
