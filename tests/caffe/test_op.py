@@ -1,6 +1,8 @@
 """CaffeOp's counts, building and state, CaffeLoss, and what real Caffe's records leave out."""
 
+import copy
 import math
+import pickle
 
 import pytest
 import torch
@@ -234,6 +236,15 @@ def test_a_sequence_goes_on_across_calls():
     op = CaffeOp('type: "LSTM" recurrent_param { num_output: 1 weight_filler { value: 0.5 } }', 2)
     tops = [op(torch.ones(1, 1, 1), torch.full((1, 1), cont)).item() for cont in (0, 1, 1, 0)]
     assert tops == pytest.approx([0.1742697, 0.3090589, 0.4071907, 0.1742697])  # Caffe 1.0's
+
+
+def test_a_sequence_goes_on_in_a_copy_and_under_a_transform():
+    op = CaffeOp('type: "LSTM" recurrent_param { num_output: 1 weight_filler { value: 0.5 } }', 2)
+    x, cont = torch.ones(1, 1, 1), torch.ones(1, 1)
+    op(x, 0 * cont)
+    tops = [other(x, cont) for other in (copy.deepcopy(op), pickle.loads(pickle.dumps(op)))]
+    tops.append(torch.func.vjp(lambda x: op(x, cont), x)[0])
+    assert [top.item() for top in tops] == pytest.approx([0.3090589] * 3)  # Caffe 1.0's
 
 
 def test_softmax_losss_second_top_is_the_probabilities():

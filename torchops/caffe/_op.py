@@ -138,11 +138,15 @@ class CaffeOp(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         state = {k: v for k, v in super().__getstate__().items() if k not in _DERIVED}  # type: ignore[no-untyped-call]
-        return state | {"prototxt": self.prototxt}
+        carried = {"carried": self._layer.carried} if self._layer and self._layer.carried else {}
+        return state | carried | {"prototxt": self.prototxt}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({k: v for k, v in state.items() if k != "prototxt"})  # type: ignore[no-untyped-call]
+        own = {k: v for k, v in state.items() if k not in ("prototxt", "carried")}
+        super().__setstate__(own)  # type: ignore[no-untyped-call]
         self._derive(read_layer(state["prototxt"]))
+        if self._layer is not None and "carried" in state:
+            self._layer.carried = state["carried"]
         self._hold_places()
 
     @property
@@ -158,11 +162,6 @@ class CaffeOp(nn.Module):
         if self._layer is None:
             return _registered.blobs_of(self.get_submodule("module"))
         return self._tensors()[: len(self._layer.blob_names)]
-
-    def _saved_blobs(self) -> Sequence[Tensor]:
-        if not self._is_built():
-            raise ValueError(f"{self._spec} must be built before it is saved")
-        return self.blobs if self._layer is None else self._layer.saved_blobs(self.blobs)
 
     def _tensors(self) -> list[Tensor]:
         tensors = _library.tensors_named(self, self._names)

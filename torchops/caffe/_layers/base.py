@@ -67,6 +67,8 @@ class Layer:
     # Whether `top_shapes` is only a stand-in, so that later layers must check every call.
     shapes_follow_values = False
     is_loss = False
+    # What one call leaves for the next, apart from the blobs.
+    carried: Tensors = ()
 
     def __init__(self, spec: LayerSpec, num_bottoms: int, num_tops: int) -> None:
         self.spec = spec

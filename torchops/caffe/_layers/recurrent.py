@@ -38,8 +38,6 @@ class _Recurrent(Layer):
         self.has_static = self.num_bottoms == 3 + self.exposed
         static = ("static_weight",) * self.has_static
         self.blob_names = ("weight", "bias", *static, "hidden_weight", *self.output_blob_names)
-        # As in Caffe, a sequence whose first cont is 1 goes on from the last call's states.
-        self.carried: list[Tensor] = []
 
     def top_shapes(self, shapes: Shapes) -> list[Shape]:
         self.require_axes(shapes[0], 2)
@@ -75,10 +73,11 @@ class _Recurrent(Layer):
     def output(self, hidden: Tensor, blobs: Tensors) -> Tensor:
         return hidden
 
-    def first_states(self, bottoms: Tensors, like: Tensor, carries: bool) -> list[Tensor]:
+    def first_states(self, bottoms: Tensors, like: Tensor, continues: bool) -> list[Tensor]:
         if self.exposed:
             return [state[0] for state in bottoms[-self.exposed :]]
-        if carries and self.carried and self.carried[0].shape[0] == like.shape[1]:
+        # As in Caffe, a sequence whose first cont is 1 goes on from the last call's states.
+        if continues and self.carried and self.carried[0].shape[0] == like.shape[1]:
             return [state.to(like) for state in self.carried]
         return [like.new_zeros(like.shape[1], self.options.num_output)] * self.num_states
 
@@ -86,9 +85,10 @@ class _Recurrent(Layer):
         inputs = F.linear(bottoms[0][..., None].flatten(2), blobs[0], blobs[1])
         if self.has_static:
             inputs = inputs + F.linear(bottoms[2][..., None].flatten(1), blobs[2])
-        traced = is_exporting() or (not torch.compiler.is_compiling() and _library.is_transformed())
-        carries = not (self.exposed or traced or inputs.is_meta)
-        states, outputs = self.first_states(bottoms, inputs, carries), []
+        continues = not (self.exposed or is_exporting() or inputs.is_meta)
+        # A tensor must not outlive the `torch.func` transform that made it.
+        carries = continues and (torch.compiler.is_compiling() or not _library.is_transformed())
+        states, outputs = self.first_states(bottoms, inputs, continues), []
         conts = bottoms[1].detach().to(inputs.dtype)[..., None]
         for input, cont in zip(inputs.unbind(), conts.unbind(), strict=True):
             gates = input + F.linear(_continued(states[0], cont), blobs[2 + self.has_static])
