@@ -211,6 +211,19 @@ def test_the_multipliers_reach_what_a_weight_is_computed_from(rewrite):
         assert_close(parameter, value - 0.2 * parameter.grad)
 
 
+def test_a_weight_that_a_hook_computes_is_never_saved_out_of_date(tmp_path):
+    net, path = trainer(), tmp_path / "weights"
+    op = prune.custom_from_mask(net.layers["fc"], "weight", torch.eye(3, 4))
+    op.weight_orig.detach().fill_(2)
+    net.save_caffemodel(path)
+    assert torch.equal(trainer(caffemodel=path).params["fc"][0], 2 * torch.eye(3, 4))
+    nn.utils.spectral_norm(net.layers["score"])
+    with pytest.raises(
+        ValueError, match="a hook computes the weight of InnerProduct layer 'score'"
+    ):
+        net.save_caffemodel(path)
+
+
 SHARING = (
     inputs(x=(2, 3))
     + layer("InnerProduct", "x", "a", 'param { name: "w" }' + dense(2))

@@ -356,7 +356,7 @@ class CaffeNet(nn.Module):
 
         Raises:
             ValueError: a layer has been replaced by an unbuilt one, or by another kind of Module
-                that has weights.
+                that has weights; or a hook other than pruning's computes a blob.
             OSError: the file cannot be written, is read-only, or is not a regular file. An older
                 one then stays as it was; otherwise it passes on its permissions.
         """
@@ -364,7 +364,7 @@ class CaffeNet(nn.Module):
             if not isinstance(layer, CaffeOp) and layer.state_dict():
                 raise ValueError(f"layers[{key!r}] has weights, but is not a CaffeOp")
         layers = [
-            (name, _registry.built_in_name(op._spec) or op._spec.type, op._saved_blobs())
+            (name, _registry.built_in_name(op._spec) or op._spec.type, _weights.to_save(op))
             for name, op in self._named_ops()
         ]
         _saving.save(check_path("path", path), layers)

@@ -89,6 +89,26 @@ def tie_entries(state: dict[str, Any], held: Mapping[str, object]) -> None:
             state.update(dict.fromkeys(keys, value))
 
 
+def to_save(op: CaffeOp) -> Sequence[Tensor]:
+    """The blobs that the next call would use."""
+    if not op._is_built():
+        raise ValueError(f"{op._spec} must be built before it is saved")
+    if op._layer is None:
+        return op.blobs
+    blobs = op.blobs
+    for index, name in enumerate(op._layer.blob_names):
+        # A hook sets such an attribute before each call, so it misses any later step or load.
+        if name in vars(op):
+            if not hasattr(op, f"{name}_mask"):
+                raise ValueError(
+                    f"a hook computes the {name} of {op._spec}, so it may be out of date; remove "
+                    "the hook before saving, or use torch.nn.utils.parametrizations"
+                )
+            pruned = getattr(op, f"{name}_orig") * getattr(op, f"{name}_mask")
+            blobs[index] = pruned.reshape(blobs[index].shape)
+    return op._layer.saved_blobs(blobs)
+
+
 def _match(
     ops: Mapping[str, CaffeOp], needs: Mapping[str, Needs], reader: Reader
 ) -> dict[str, list[StoredBlob]]:
