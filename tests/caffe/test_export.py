@@ -6,7 +6,7 @@ from torch.export import Dim
 
 from tests.caffe.golden import assert_close, conv, dense, inputs, layer, layer_case
 from tests.caffe.test_detection import SSD
-from torchops.caffe import CaffeLoss, CaffeNet, CaffeOp
+from torchops.caffe import CaffeError, CaffeLoss, CaffeNet, CaffeOp
 
 pytestmark = [pytest.mark.compiles, pytest.mark.slow]
 
@@ -188,3 +188,47 @@ def test_a_loss_compiles_with_its_scale():
     loss = torch.compile(criterion, fullgraph=True, backend="aot_eager")(x, torch.zeros(1, 2))
     loss.backward()
     assert (loss.item(), x.grad.tolist()) == (1, [[3, 3]])
+
+
+@pytest.mark.parametrize(
+    ("text", "built", "called"),
+    [
+        ('type: "Scale"', [(2, 3)], [(2, 1)]),
+        ('type: "Bias"', [(2, 3), (3,)], [(2, 3), (1,)]),
+        ('type: "PReLU"', [(2, 1)], [(2, 3)]),
+        ('type: "Normalize" norm_param { channel_shared: false }', [(2, 3)], [(2, 1)]),
+        ('type: "Eltwise"', [(2, 3), (2, 3)], [(2, 3), (2, 1)]),
+        ('type: "HingeLoss"', [(2, 3), (2,)], [(2, 3), (1,)]),
+        ('type: "MultinomialLogisticLoss"', [(2, 3), (2,)], [(2, 3), (1,)]),
+        ('type: "ContrastiveLoss"', [(2, 3), (2, 3), (2,)], [(2, 3), (1, 3), (2,)]),
+        ('type: "ContrastiveLoss"', [(2, 3), (2, 3), (2,)], [(2, 3), (2, 3), (1,)]),
+    ],
+)
+def test_a_traced_layer_does_not_broadcast_bottoms_that_do_not_fit(text, built, called):
+    op = CaffeOp(text, len(built)).build(*built)
+    with pytest.raises((CaffeError, RuntimeError), match=r"do not fit|shape .* is invalid"):
+        torch.export.export(op, tuple(map(torch.ones, called)))
+
+
+@pytest.mark.parametrize("label", [-1, 3])
+@pytest.mark.parametrize(("kind", "more"), [("HingeLoss", []), ("InfogainLoss", [torch.eye(3)])])
+def test_a_traced_loss_refuses_a_label_out_of_range(kind, more, label):
+    op, scores = CaffeOp(f'type: "{kind}"', 2 + len(more)), torch.randn(2, 3)
+    exported = torch.export.export(op, (scores, torch.tensor([0, 1]), *more)).module()
+    with pytest.raises((IndexError, RuntimeError), match="out of bounds"):
+        exported(scores, torch.tensor([0, label]), *more)
+
+
+def test_far_reaching_windows_compile_and_export(tmp_path):
+    torch.compiler.reset()
+    text = (
+        inputs(data=(2, 3, 8, 8))
+        + layer("Pooling", "data", "a mask", "pooling_param { kernel_size: 2 stride: 6000 }")
+        + layer("Convolution", "data", "b", conv(2, 3, "pad: 6000 stride: 6000"))
+        + layer("Deconvolution", "data", "c", conv(2, 3, "pad: 6000 dilation: 6000"))
+    )
+    net, x = CaffeNet(text), torch.randn(2, 3, 8, 8)
+    torch.testing.assert_close(torch.compile(net, fullgraph=True, backend="eager")(x), net(x))
+    run = onnx_runner(net, (x,), tmp_path / "n.onnx")
+    for actual, expected in zip(run(x), net(x).values(), strict=True):
+        assert_close(actual, expected)

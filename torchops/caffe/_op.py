@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
 
 from torchops import _library
 from torchops._checks import FLOAT_DTYPES, INTEGER_DTYPES, check_integer, check_tensor
@@ -172,9 +171,8 @@ class CaffeOp(nn.Module):
 
     def _is_built(self) -> bool:
         names = ("module",) if self._layer is None else self._names
-        return not any(
-            blob is None or is_lazy(blob) for blob in _library.tensors_named(self, names)
-        )
+        held = _library.tensors_named(self, names)
+        return not any(blob is None or isinstance(blob, nn.UninitializedParameter) for blob in held)
 
     def infer_shapes(self, *bottom_shapes: Sequence[int]) -> InferredShapes:
         """Returns ``.blobs`` and ``.tops``, lists of shapes, and allocates nothing.
@@ -248,7 +246,7 @@ class CaffeOp(nn.Module):
             blobs = [_blobs.filled(shape, fill, dtype, like.device) for shape, fill in pairs]
             for name, blob in zip(self._layer.blob_names, blobs, strict=True):
                 held = getattr(self, name)  # One that the user has assigned stays.
-                if is_lazy(held):
+                if isinstance(held, nn.UninitializedParameter):
                     _placeholders.materialize(held, blob)
                 elif held is None:
                     setattr(self, name, blob if is_statistic else nn.Parameter(blob))

@@ -6,13 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parameter import UninitializedParameter, is_lazy
 
 
 def uninitialized(learns: bool) -> Any:
     # Whatever the default device: a tensor cannot leave the meta device in place.
     with torch.inference_mode(False):
-        return UninitializedParameter(requires_grad=learns, device="cpu")  # type: ignore[call-arg]
+        return nn.UninitializedParameter(requires_grad=learns, device="cpu")  # type: ignore[call-arg]
 
 
 def materialize(placeholder: Any, values: Tensor) -> None:
@@ -51,7 +50,9 @@ def stand_in(unpickled: nn.Parameter | None) -> Any:
 def hidden(module: nn.Module) -> Iterator[None]:
     """Takes the placeholders out meanwhile, as they have nothing to move, save or load."""
     own = module.named_parameters(recurse=False, remove_duplicate=False)
-    placeholders = {name: p for name, p in own if is_lazy(p) or isinstance(p, StandIn)}
+    placeholders = {
+        name: p for name, p in own if isinstance(p, (nn.UninitializedParameter, StandIn))
+    }
     for name in placeholders:
         setattr(module, name, None)
     try:

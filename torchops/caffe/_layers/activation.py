@@ -58,7 +58,10 @@ class PReLU(Layer):
         return [Blob(() if self.options.channel_shared else shapes[0][1:2], self.options.filler)]
 
     def forward(self, bottoms: Tensors, blobs: Tensors, training: bool) -> Tensors:
-        return [F.prelu(bottoms[0], blobs[0].view(1) if self.options.channel_shared else blobs[0])]
+        if self.options.channel_shared:
+            return [F.prelu(bottoms[0], blobs[0].view(1))]
+        self.forbid_broadcast(blobs[0].shape, bottoms[0].shape[1:2])
+        return [F.prelu(bottoms[0], blobs[0])]
 
 
 @built_in("ELU")

@@ -38,9 +38,8 @@ class Eltwise(Layer):
 
     def forward(self, bottoms: Tensors, blobs: Tensors, training: bool) -> Tensors:
         first, second, *rest = bottoms
-        # Compiled code skips `top_shapes`, and here torch would broadcast in silence.
-        if torch.compiler.is_compiling() and any(b.shape != first.shape for b in bottoms):
-            raise self.spec.error("needs bottoms of one shape")
+        for bottom in bottoms[1:]:
+            self.forbid_broadcast(first.shape, bottom.shape)
         if self.options.operation == "PROD":
             return [functools.reduce(torch.mul, bottoms)]
         if self.options.operation == "MAX":
@@ -82,7 +81,9 @@ class _Broadcast(Layer):
     def aligned(self, operand: Tensor, x: Tensor) -> Tensor:
         if operand.dim() == 0:
             return operand
-        trailing = x.dim() - self.options.axis % x.dim() - operand.dim()
+        axis = self.options.axis % x.dim()
+        self.forbid_broadcast(operand.shape, x.shape[axis : axis + operand.dim()])
+        trailing = x.dim() - axis - operand.dim()
         return operand[(..., *[None] * trailing)]
 
 

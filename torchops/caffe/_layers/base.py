@@ -142,6 +142,11 @@ class Layer:
     def require_equal(self, shapes: Shapes) -> None:
         self.require(len(set(shapes)) == 1, f"needs bottoms of one shape, got {list(shapes)}")
 
+    def forbid_broadcast(self, sizes: Sequence[int], others: Sequence[int]) -> None:
+        """For `forward`: compiled code skips `top_shapes`, and torch would stretch a size of 1."""
+        if torch.compiler.is_compiling() and tuple(sizes) != tuple(others):
+            raise self.spec.error("its bottoms do not fit each other, or its blobs")
+
     def require_count(self, what: str, shape: Shape, expected: int) -> None:
         fits = math.prod(shape) == expected
         self.require(fits, f"needs {expected} {what}, got a bottom of shape {shape}")
@@ -153,7 +158,9 @@ class Layer:
             stray = (indices < 0) | (indices >= size)
             if stray.any():
                 raise self.out_of_range(values[stray], size, what)
-        return indices
+            return indices
+        # Unseen, they are left to the kernels' checks, some of which count -1 from the end.
+        return indices.masked_fill(indices < 0, size)
 
     def out_of_range(self, strays: Tensor, size: int, what: str) -> IndexError:
         return IndexError(f"{self.spec}: {what} {strays[0].item():.10g} is out of range for {size}")

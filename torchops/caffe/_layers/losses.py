@@ -217,7 +217,8 @@ class _OneLabelAnItem(_Loss):
 
     def scores_and_labels(self, bottoms: Tensors) -> tuple[Tensor, Tensor]:
         scores = widened(bottoms[0])[..., None].flatten(1)
-        return scores, self.indices(bottoms[1].reshape(-1, 1), scores.shape[1], "label")
+        labels = bottoms[1].reshape(scores.shape[0], 1)
+        return scores, self.indices(labels, scores.shape[1], "label")
 
 
 @built_in("HingeLoss")
@@ -226,8 +227,7 @@ class HingeLoss(_OneLabelAnItem):
 
     def loss(self, bottoms: Tensors, blobs: Tensors) -> Tensor:
         scores, labels = self.scores_and_labels(bottoms)
-        is_label = torch.arange(scores.shape[1], device=scores.device) == labels
-        margins = torch.relu(1 + torch.where(is_label, -scores, scores))
+        margins = torch.relu(1 + scores.scatter(1, labels, -scores.gather(1, labels)))
         return _mean_per_item(margins if self.options.norm == "L1" else margins * margins)
 
 
@@ -250,12 +250,14 @@ class ContrastiveLoss(_Loss):
 
     def loss(self, bottoms: Tensors, blobs: Tensors) -> Tensor:
         first, second = (widened(bottom)[..., None].flatten(1) for bottom in bottoms[:2])
+        similar = bottoms[2].reshape(first.shape[0]).long() != 0
+        self.forbid_broadcast(first.shape, second.shape)
         squares = (first - second).square().sum(1)
         if self.options.legacy_version:
             apart = torch.relu(self.options.margin - squares)
         else:
             apart = torch.relu(self.options.margin - safe_sqrt(squares)).square()
-        return _mean_per_item(torch.where(bottoms[2].flatten().long() != 0, squares, apart)) / 2
+        return _mean_per_item(torch.where(similar, squares, apart)) / 2
 
 
 @built_in("Accuracy")

@@ -198,6 +198,8 @@ class Normalize(Layer):
 
     def forward(self, bottoms: Tensors, blobs: Tensors, training: bool) -> Tensors:
         x = widened(bottoms[0])
+        if not self.options.channel_shared:
+            self.forbid_broadcast(blobs[0].shape, x.shape[1:2])
         axes = list(range(1, x.dim())) if self.options.across_spatial else [1]
         unit = x * ((x * x).sum(axes, keepdim=True) + self.options.eps).rsqrt()
         return [(unit * blobs[0].view(-1, *[1] * (x.dim() - 2))).to(bottoms[0].dtype)]
