@@ -115,7 +115,9 @@ def test_a_convolution_with_one_tap_in_the_image(kind, axes, fields):
     op = CaffeOp(f'type: "{kind}" {conv(1, 2, fields)}').build(x.shape)
     with torch.no_grad():
         op.weight.zero_().view(-1)[0] = 3
-    assert_close(op(x).view(1), 3 * x[(0, 0, *pixel * axes)] + op.bias)
+    top, peak = largest_allocation(lambda: op(x))
+    assert peak < 1 << 20
+    assert_close(top.view(1), 3 * x[(0, 0, *pixel * axes)] + op.bias)
 
 
 def test_a_call_refuses_a_top_that_the_text_makes_enormous():

@@ -138,3 +138,12 @@ def test_a_state_may_have_a_keyword_as_a_key():
     model.load_state_dict({"0.layers.in.bias": 2 * ONE[0], "0.layers.in_2.bias": 5 * ONE[0]})
     model.load_state_dict(model.state_dict())
     assert model[0].params == {"in": [2], "in_2": [5]}
+
+
+@pytest.mark.compiles
+def test_a_pickle_may_have_a_keyword_as_a_key():
+    net = CaffeNet(biases("zzzzzz", "zzzzzz"))
+    net.params["zzzzzz"][0].detach().fill_(2)
+    net = pickle.loads(pickle.dumps(net).replace(b"zzzzzz", b"lambda"))
+    assert list(net.params) == ["lambda"]
+    assert torch.export.export(net.float(), (ONE,)).module()(ONE)["x"] == 5

@@ -36,8 +36,9 @@ def assemble(description: Description, crop: str | None) -> Assembly:
         tops = spec.tops or [top_names.unique(spec.name or "loss")] * op.num_out
         bottom_shapes = [built.blob_shapes[name] for name in spec.bottoms]
         if op._layer is None:
-            op.build(*bottom_shapes)
-        shapes = op.infer_shapes(*bottom_shapes)
+            shapes = op.build(*bottom_shapes).infer_shapes(*bottom_shapes)
+        else:
+            shapes = _blobs.shapes_of(op._layer, bottom_shapes)
         weights = _blobs.check_limits(spec, shapes.blobs, weights)
         for name, shape in zip(tops, shapes.tops, strict=True):
             if reason := oversize(shape):

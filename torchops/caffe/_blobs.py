@@ -11,13 +11,19 @@ from torch import Tensor
 from torchops.caffe._errors import MAX_BLOB_VALUES, MAX_GROWTH, MAX_WEIGHTS, Shape, oversize
 from torchops.caffe._fields import Options
 from torchops.caffe._fillers import Filler
-from torchops.caffe._layers.base import wide
+from torchops.caffe._layers.base import Layer, wide
 from torchops.caffe._spec import LayerSpec
 
 
 class InferredShapes(NamedTuple):
     blobs: list[Shape]
     tops: list[Shape]
+
+
+def shapes_of(layer: Layer, bottoms: Sequence[Shape]) -> InferredShapes:
+    tops = layer.top_shapes(bottoms)
+    blobs = layer.blobs(bottoms)[: len(layer.blob_names)]
+    return InferredShapes([blob.shape for blob in blobs], tops)
 
 
 def checked_shape(name: str, shape: Any) -> Shape:

@@ -40,7 +40,10 @@ class Options:
         def __getattr__(self, name: str) -> Any: ...
 
 
-def read(message: Message, table: Table, block_name: str) -> Options:
+def read(
+    message: Message, table: Table, block_name: str, needed: Iterable[str] | None = None
+) -> Options:
+    """Only the fields in `needed` get their defaults; all do without it."""
     values: dict[str, Any] = {}
     for field in message:
         rule = table.get(field.name)
@@ -53,8 +56,10 @@ def read(message: Message, table: Table, block_name: str) -> Options:
             raise field.place.error(f"{field.name} is given twice in {block_name}")
         else:
             values[field.name] = rule.convert(field)
-    for name, rule in table.items():
-        values.setdefault(name, [] if rule.repeats else rule.default)
+    for name in table if needed is None else needed:
+        if name not in values:
+            rule = table[name]
+            values[name] = [] if rule.repeats else rule.default
     return Options(values)
 
 

@@ -93,7 +93,8 @@ class CaffeOp(nn.Module):
             self.register_module("module", None)
         else:
             self._declare(self._layer)
-        self._hold_places()
+        if isinstance(prototxt, str):  # A net passes specs, and builds their layers at once.
+            self._hold_places()
 
     def _derive(self, spec: LayerSpec) -> None:
         self._spec = spec
@@ -185,9 +186,7 @@ class CaffeOp(nn.Module):
         """
         shapes = self._checked_shapes(bottom_shapes)
         if self._layer is not None:
-            tops = self._layer.top_shapes(shapes)
-            blobs = self._layer.blobs(shapes)[: len(self._layer.blob_names)]
-            return InferredShapes([blob.shape for blob in blobs], tops)
+            return _blobs.shapes_of(self._layer, shapes)
         trial = self._spec, shapes, self.num_out, self._template
         if self._is_built():
             return _registered.shapes_of(self.get_submodule("module"), *trial)
@@ -225,14 +224,14 @@ class CaffeOp(nn.Module):
                 with torch.inference_mode(False), torch.no_grad():
                     self._build_module(shapes, like)
             return
-        wanted, tops = self.infer_shapes(*shapes)
+        wanted, tops = _blobs.shapes_of(self._layer, shapes)
         _blobs.check_growth(self._spec, shapes, tops)
         if not self._is_built():
             _blobs.check_limits(self._spec, wanted)
             fillers = fillers or _blobs.fillers_in_text(self._spec, wanted)
             fillers = fillers or [blob.filler for blob in self._layer.blobs(shapes)]
             self._create(wanted, fillers, like)
-        held = [tuple(blob.shape) for blob in self.blobs]
+        held = [tuple(blob.shape) for blob in self._tensors()[: len(wanted)]]
         if held != wanted:
             cause = f"bottoms of shape {shapes} need blobs of shape {wanted}"
             raise self._spec.error(f"{cause}, but it has {held}")
@@ -244,12 +243,13 @@ class CaffeOp(nn.Module):
         with torch.inference_mode(False), torch.no_grad():
             pairs = zip(shapes, fillers, strict=False)
             blobs = [_blobs.filled(shape, fill, dtype, like.device) for shape, fill in pairs]
-            for name, blob in zip(self._layer.blob_names, blobs, strict=True):
+            for index, (name, blob) in enumerate(zip(self._layer.blob_names, blobs, strict=True)):
                 held = getattr(self, name)  # One that the user has assigned stays.
-                if isinstance(held, nn.UninitializedParameter):
+                if held is None:
+                    learns = self._spec.param(index).lr_mult != 0
+                    setattr(self, name, blob if is_statistic else nn.Parameter(blob, learns))
+                elif isinstance(held, nn.UninitializedParameter):
                     _placeholders.materialize(held, blob)
-                elif held is None:
-                    setattr(self, name, blob if is_statistic else nn.Parameter(blob))
 
     def _build_module(self, shapes: list[Shape], like: Tensor) -> None:
         module = _registered.made_by(self._factory, self._spec, shapes)

@@ -17,7 +17,7 @@ def uninitialized(learns: bool) -> Any:
 def materialize(placeholder: Any, values: Tensor) -> None:
     """The same object becomes an ordinary Parameter, which holds `values`."""
     if values.is_cpu or values.is_cuda:
-        placeholder.materialize(0, values.device, values.dtype)
+        placeholder.materialize(0)
         placeholder.data = values
     else:  # `data` cannot be assigned a tensor of every device
         torch.utils.swap_tensors(placeholder, nn.Parameter(values, placeholder.requires_grad))

@@ -10,7 +10,8 @@ from torchops.caffe._errors import MAX_NESTING, MAX_TEXT_BYTES, MAX_TOKEN_BYTES,
 
 # The matcher takes memory for each repeat of a group, so they stop where a token is too long.
 _TOKEN = re.compile(
-    rf"""(?P<blank>[\s\ufeff]+|\#[^\r\n]*)
+    rf"""(?P<blank>[^\S\r\n]+|\ufeff|\#[^\r\n]*)
+       | (?P<newline>\r\n?|\n) [^\S\r\n]*
        | (?P<string>"[^"\\\r\n]*(?:\\[^\r\n][^"\\\r\n]*){{0,{MAX_TOKEN_BYTES}}}"
                    |'[^'\\\r\n]*(?:\\[^\r\n][^'\\\r\n]*){{0,{MAX_TOKEN_BYTES}}}')
        | (?P<word>(?:[\w.+-]+|\$\{{\w+\}}){{1,{MAX_TOKEN_BYTES}}})
@@ -91,16 +92,17 @@ def _tokens(text: str, source: str, variables: Mapping[str, object]) -> Iterator
     for match in _TOKEN.finditer(text):
         kind, token = match.lastgroup, match[0]
         if kind == "blank":
-            if "\n" in token or "\r" in token:
-                line += token.count("\n") + token.count("\r") - token.count("\r\n")
-                line_start = match.start() + max(token.rfind("\n"), token.rfind("\r")) + 1
+            continue
+        if kind == "newline":
+            line, line_start = line + 1, match.end("newline")
             continue
         place = Place(source, line, match.start() - line_start + 1)
         if kind == "mark":
             yield _Token(token, token, place)
         elif kind == "string":
             # To Caffe a placeholder in quotes is ordinary text, so it may stay unfilled.
-            yield _Token("string", fill(_unescape(token[1:-1], place)), place)
+            body = _unescape(token[1:-1], place)
+            yield _Token("string", fill(body) if "$" in body else body, place)
         elif kind == "word":
             if len(token) > MAX_TOKEN_BYTES:
                 raise place.error(f"a word is {_TOO_LONG}")

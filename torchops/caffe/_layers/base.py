@@ -75,7 +75,7 @@ class Layer:
         self.num_bottoms = num_bottoms
         self.num_tops = num_tops
         # The common fields are in the table only to be suggested for a misspelt one.
-        self.given = read(spec.blocks, {**COMMON, **_BLOCKS}, str(spec))
+        self.given = read(spec.blocks, {**COMMON, **_BLOCKS}, str(spec), self.blocks)
         self.options: Options = getattr(self.given, next(iter(self.blocks), ""), Options({}))
         self.setup()
         for kind, got, (least, most) in (
