@@ -65,6 +65,7 @@ def test_run_goes_from_and_to_inner_blobs():
         (lambda x: trainer(crop="auto"), ValueError, "crop must be"),
         (lambda x: CaffeNet(TRAINER, input_shapes={"fc": (1,)}), ValueError, "names 'fc'"),
         (lambda x: CaffeNet(TRAINER, input_shapes={"data": 3}), TypeError, "sequence of integers"),
+        (lambda x: CaffeNet(TRAINER, input_shapes={"data": [True]}), TypeError, "of integers"),
         (lambda x: load(TRAINER), ValueError, "must be a path"),
         (lambda x: load(3), TypeError, "must be a path"),
         (lambda x: trainer(stages=[1]), TypeError, "stages must be a sequence of strings, got int"),
@@ -140,6 +141,13 @@ def test_an_unread_input_is_an_output_if_it_is_given():
     assert list(net(x, x)) == ["spare", "y"]
 
 
+def test_a_net_that_ends_in_silence_says_how_to_ask_for_a_blob():
+    net = CaffeNet(inputs(x=(1,)) + layer("AbsVal", "x", "y") + layer("Silence", "y", ""))
+    with pytest.raises(ValueError, match=r"Silence.*net\.run\(inputs, \['y'\]\)"):
+        net(torch.ones(1))
+    assert net.run({"x": -torch.ones(1)}, ["y"]) == {"y": 1}
+
+
 def test_a_blob_with_a_loss_weight_is_always_an_output():
     text = inputs(x=(2,)) + layer("AbsVal", "x", "y", "loss_weight: 2")
     net = CaffeNet(text + layer("Power", "y", "y", "power_param { scale: 10 }", "ten"))
@@ -201,6 +209,19 @@ def test_the_multipliers_reach_what_a_weight_is_computed_from(rewrite):
     assert before
     for parameter, value in before.items():
         assert_close(parameter, value - 0.2 * parameter.grad)
+
+
+def test_a_weight_that_a_hook_computes_is_never_saved_out_of_date(tmp_path):
+    net, path = trainer(), tmp_path / "weights"
+    op = prune.custom_from_mask(net.layers["fc"], "weight", torch.eye(3, 4))
+    op.weight_orig.detach().fill_(2)
+    net.save_caffemodel(path)
+    assert torch.equal(trainer(caffemodel=path).params["fc"][0], 2 * torch.eye(3, 4))
+    nn.utils.spectral_norm(net.layers["score"])
+    with pytest.raises(
+        ValueError, match="a hook computes the weight of InnerProduct layer 'score'"
+    ):
+        net.save_caffemodel(path)
 
 
 SHARING = (
@@ -269,9 +290,10 @@ def test_the_two_meanings_of_crop(crop, top, left):
     assert torch.equal(blobs["cut"], blobs["up"][..., top : top + 8, left : left + 8])
 
 
-def test_an_ambiguous_crop_is_warned_of_and_an_impossible_one_refused():
-    with pytest.warns(UserWarning, match=r"'cut' at \[5, 4\]"):
+def test_an_ambiguous_crop_and_an_impossible_one_are_refused():
+    with pytest.raises(CaffeError, match=r"line 4.*'cut' at \[5, 4\].*crop="):
         CaffeNet(UPSAMPLER)
+    assert CaffeNet(inputs(x=(1, 1, 2, 2)) + layer("Crop", "x x", "y")).output_names == ["y"]
     with pytest.raises(CaffeError, match="cannot be derived"):
         CaffeNet(UPSAMPLER.replace('bottom: "up"', 'bottom: "a"'), crop="derived")
 

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from torchops.caffe._errors import MAX_AXES
 from torchops.caffe._text import Field, Message, Scalar
 
 _INTEGER = re.compile(r"([+-]?)(?:0[xX]([0-9a-fA-F]{1,20})|(0[0-7]{0,24})|([1-9][0-9]{0,24}))")
@@ -39,7 +40,10 @@ class Options:
         def __getattr__(self, name: str) -> Any: ...
 
 
-def read(message: Message, table: Table, block_name: str) -> Options:
+def read(
+    message: Message, table: Table, block_name: str, needed: Iterable[str] | None = None
+) -> Options:
+    """Only the fields in `needed` get their defaults; all do without it."""
     values: dict[str, Any] = {}
     for field in message:
         rule = table.get(field.name)
@@ -52,8 +56,10 @@ def read(message: Message, table: Table, block_name: str) -> Options:
             raise field.place.error(f"{field.name} is given twice in {block_name}")
         else:
             values[field.name] = rule.convert(field)
-    for name, rule in table.items():
-        values.setdefault(name, [] if rule.repeats else rule.default)
+    for name in table if needed is None else needed:
+        if name not in values:
+            rule = table[name]
+            values[name] = [] if rule.repeats else rule.default
     return Options(values)
 
 
@@ -176,7 +182,15 @@ def ignored(names: str) -> Table:
 
 def shape(least: int = 0) -> Rule:
     dims = block({"dim": repeated(integer(least=least, bits=64))})
-    return Rule(lambda field: tuple(dims.convert(field).dim))
+
+    def convert(field: Field) -> tuple[int, ...]:
+        sizes = tuple(dims.convert(field).dim)
+        if len(sizes) > MAX_AXES:
+            cause = f"{field.name} has {len(sizes)} axes, over the limit of {MAX_AXES}"
+            raise field.place.error(cause)
+        return sizes
+
+    return Rule(convert)
 
 
 ENGINE = ignored("engine")

@@ -12,10 +12,12 @@ from torchops._checks import check_choice, check_integer, check_number, check_pa
 from torchops.caffe import _binary, _blobs, _param_groups, _registry, _saving, _text, _weights
 from torchops.caffe._assembly import assemble
 from torchops.caffe._description import describe
+from torchops.caffe._errors import brief
 from torchops.caffe._execute import Tape, run_modules
 from torchops.caffe._graph import Graph
 from torchops.caffe._layers.base import is_traced
 from torchops.caffe._layers.sources import DummyData
+from torchops.caffe._names import respellings
 from torchops.caffe._op import CaffeOp
 
 Path = str | os.PathLike[str]
@@ -39,11 +41,11 @@ def load(
     Args:
         prototxt: the path of the net's text.
         caffemodel: the path of its weights. Layers that it lacks are named in a warning and start
-            from their fillers, as all do without it.
+            from their fillers, as all do without it. One that lacks them all is refused.
         phase: ``"test"`` or ``"train"``. It chooses the layers, and the mode to start in.
         crop: what a Crop without ``crop_param`` means: ``"mainline"`` cuts at offset 0, and
             ``"derived"`` lines the pixels up, as the CRF-as-RNN and HED forks do. None is derived
-            in a net with MultiStageMeanfield, and otherwise mainline, with a warning if it matters.
+            in a net with MultiStageMeanfield, and is refused in any other where the two differ.
         variables: values for the text's ``${NAME}`` placeholders.
         input_shapes: shapes by blob name, for data layers, or in place of the declared ones.
         stages, level: the rest of the state that ``include`` and ``exclude`` rules test.
@@ -53,7 +55,7 @@ def load(
 
     Raises:
         CaffeError: a file is malformed or over a limit, a layer type or field is unknown, the
-            layers do not connect, or a blob has the wrong shape.
+            layers do not connect, a blob has the wrong shape, or ``crop`` must be given.
         TypeError, ValueError: another argument is wrong.
         OSError: a file cannot be opened.
 
@@ -100,7 +102,8 @@ class CaffeNet(nn.Module):
 
     Attributes:
         layers: a ``ModuleDict`` of :class:`CaffeOp` by layer name. In a key, characters other than
-            letters, digits, ``/`` and ``-`` become ``_``, and a name that is taken gets ``_2``.
+            letters, digits, ``/`` and ``-`` become ``_``, and a name that is taken, or is a
+            keyword of Python, gets ``_2``.
         input_shapes: ``{name: shape}`` as declared or given, in the order of positional inputs.
         blob_shapes: the shape of every blob for those inputs.
 
@@ -173,7 +176,7 @@ class CaffeNet(nn.Module):
             if caffemodel is not None:
                 path = check_path("caffemodel", caffemodel)
                 reader = _binary.Reader(stack.enter_context(open(path, "rb")), path)
-            remarks = _weights.fill(assembly.ops, assembly.needs, self._shared, reader)
+            lacking = _weights.fill(assembly.ops, assembly.needs, self._shared, reader)
 
         self.name = description.name
         self.layers = nn.ModuleDict(assembly.ops)
@@ -185,12 +188,27 @@ class CaffeNet(nn.Module):
         optional = {top: self.blob_shapes[top] for op in generators for top in op._spec.tops}
         self.input_shapes = description.input_shapes | optional
         self._inputs, self._wiring = list(description.input_shapes), assembly.wiring
+        # A state_dict may have these keys as they were before.
+        self._respelled: dict[str, str] = {}
         self._derive()
         self.train(phase == "train")
-        for remark in assembly.warnings + remarks:
-            warnings.warn(remark, stacklevel=3)
+        if lacking:
+            remark = f"{path} has no weights for {lacking}, so fillers gave them theirs"
+            warnings.warn(brief(remark), stacklevel=3)
+
+    def _respell_keys(self) -> None:
+        new = respellings(list(self.layers))
+        if new:
+            self._respelled = self._respelled | new
+            layers = {new.get(key, key): layer for key, layer in self.layers.items()}
+            self.layers.clear()
+            self.layers.update(layers)
+            self._names_in_text = {new.get(k, k): name for k, name in self._names_in_text.items()}
+            self._wiring = [(new.get(wire[0], wire[0]), *wire[1:]) for wire in self._wiring]
+            self._shared = [[(new.get(k, k), i) for k, i in uses] for uses in self._shared]
 
     def _derive(self) -> None:
+        self._respell_keys()
         self._graph = Graph(self._inputs, self._wiring)
         self._tapes: dict[object, Tape] = {}
 
@@ -199,7 +217,7 @@ class CaffeNet(nn.Module):
         return {key: value for key, value in state.items() if key not in ("_graph", "_tapes")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({"_names_in_text": {}} | state)  # type: ignore[no-untyped-call]
+        super().__setstate__({"_names_in_text": {}, "_respelled": {}} | state)  # type: ignore[no-untyped-call]
         self._derive()
 
     @property
@@ -237,7 +255,8 @@ class CaffeNet(nn.Module):
             if tensor is None:
                 continue
             if index >= len(names):
-                raise TypeError(f"the net takes the input(s) {names}, got {index + 1} or more")
+                cause = f"the net takes the input(s) {names}, got {index + 1} or more"
+                raise TypeError(brief(cause))
             if names[index] in named:
                 raise TypeError(f"the input {names[index]!r} is given twice")
             named[names[index]] = tensor
@@ -255,7 +274,8 @@ class CaffeNet(nn.Module):
             ``{name: tensor}`` for ``outputs``, which are :attr:`output_names` by default.
 
         Raises:
-            ValueError: a name is not a blob's, or an input that is needed is missing.
+            ValueError: a name is not a blob's, an input that is needed is missing, or the net
+                ends in Silence and ``outputs`` is not given.
             CaffeError, TypeError, IndexError: as a call of :class:`CaffeOp` does.
 
         Example:
@@ -309,7 +329,7 @@ class CaffeNet(nn.Module):
         """
         weights, outputs = self._graph.loss_weights, _checked_mapping("outputs", outputs)
         if not weights or any(name not in outputs for name in weights):
-            raise ValueError(f"the net's losses are {list(weights)}, got {list(outputs)}")
+            raise ValueError(brief(f"the net's losses are {list(weights)}, got {list(outputs)}"))
         terms = [outputs[name].sum() * weight for name, weight in weights.items()]
         return sum(terms[1:], terms[0])
 
@@ -335,14 +355,16 @@ class CaffeNet(nn.Module):
         """Writes the blobs as float32, for Caffe, OpenCV or :func:`load` to read with the text.
 
         Raises:
-            ValueError: a layer has been replaced by another kind of Module, which has weights.
-            OSError: the file cannot be written. An older one then stays as it was.
+            ValueError: a layer has been replaced by an unbuilt one, or by another kind of Module
+                that has weights; or a hook other than pruning's computes a blob.
+            OSError: the file cannot be written, is read-only, or is not a regular file. An older
+                one then stays as it was; otherwise it passes on its permissions.
         """
         for key, layer in self.layers.items():
             if not isinstance(layer, CaffeOp) and layer.state_dict():
                 raise ValueError(f"layers[{key!r}] has weights, but is not a CaffeOp")
         layers = [
-            (name, _registry.built_in_name(op._spec) or op._spec.type, op.blobs)
+            (name, _registry.built_in_name(op._spec) or op._spec.type, _weights.to_save(op))
             for name, op in self._named_ops()
         ]
         _saving.save(check_path("path", path), layers)
@@ -362,6 +384,11 @@ class CaffeNet(nn.Module):
     def _load_from_state_dict(
         self, state: dict[str, Any], prefix: str, metadata: Any, *rest: Any
     ) -> None:
+        layers = f"{prefix}layers."
+        for path in [path for path in state if self._respelled and path.startswith(layers)]:
+            key, _, blob = path.removeprefix(layers).partition(".")
+            if key in self._respelled:
+                state[f"{layers}{self._respelled[key]}.{blob}"] = state.pop(path)
         if self._shared and metadata.get("assign_to_params_buffers"):
             _weights.tie_entries(state, self.state_dict(prefix=prefix, keep_vars=True))
         super()._load_from_state_dict(state, prefix, metadata, *rest)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from torchops import _library
 from torchops._checks import FLOAT_DTYPES, INTEGER_DTYPES, check_integer, check_tensor
-from torchops.caffe import _blobs, _registered, _registry
+from torchops.caffe import _blobs, _placeholders, _registered, _registry
 from torchops.caffe._blobs import InferredShapes
 from torchops.caffe._errors import Shape
 from torchops.caffe._fillers import Filler
@@ -36,7 +36,8 @@ class CaffeOp(nn.Module):
     """A Caffe layer, from its text. ``op(*bottoms)`` gives its top, or a tuple of several.
 
     The blobs depend on the bottoms' shapes, so they are made by :meth:`build`, by the first call,
-    or by ``load_state_dict``. Do one of these before giving its parameters to an optimizer.
+    or by ``load_state_dict``. Until then they are uninitialized parameters, as in a lazy module,
+    and an optimizer may already hold them. Only a registered layer must be built before that.
     ``.train()`` and ``.eval()`` are Caffe's phases.
 
     Args:
@@ -92,6 +93,8 @@ class CaffeOp(nn.Module):
             self.register_module("module", None)
         else:
             self._declare(self._layer)
+        if isinstance(prototxt, str):  # A net passes specs, and builds their layers at once.
+            self._hold_places()
 
     def _derive(self, spec: LayerSpec) -> None:
         self._spec = spec
@@ -105,7 +108,7 @@ class CaffeOp(nn.Module):
         flags = spec.common.propagate_down
         if len(flags) not in (0, self.num_data):
             raise spec.error(f"has {len(flags)} propagate_down for {self.num_data} bottom(s)")
-        self._stopped = [index for index, flag in enumerate(flags) if not flag]
+        self._stopped = {index for index, flag in enumerate(flags) if not flag}
         self._fixed_mode = None if spec.common.phase is None else spec.common.phase == "TRAIN"
         self._checked: list[tuple[torch.Size, torch.dtype]] | None = None
 
@@ -119,17 +122,32 @@ class CaffeOp(nn.Module):
             self._constants.append(name)
             self._names += (name,)
 
+    def _hold_places(self) -> None:
+        if self._layer is None:
+            if not (self._is_built() or self._num_weight == 0):
+                self.unbuilt = _placeholders.stand_in(getattr(self, "unbuilt", None))
+        elif not self._layer.keeps_statistics:
+            for index, name in enumerate(self._layer.blob_names):
+                if getattr(self, name) is None:
+                    learns = self._spec.param(index).lr_mult != 0
+                    setattr(self, name, _placeholders.uninitialized(learns))
+
     def _check_num_weight(self, count: int) -> None:
         if self._num_weight not in (None, count):
             raise self._spec.error(f"num_weight is {self._num_weight}, but it has {count} blob(s)")
 
     def __getstate__(self) -> dict[str, Any]:
         state = {k: v for k, v in super().__getstate__().items() if k not in _DERIVED}  # type: ignore[no-untyped-call]
-        return state | {"prototxt": self.prototxt}
+        carried = {"carried": self._layer.carried} if self._layer and self._layer.carried else {}
+        return state | carried | {"prototxt": self.prototxt}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({k: v for k, v in state.items() if k != "prototxt"})  # type: ignore[no-untyped-call]
+        own = {k: v for k, v in state.items() if k not in ("prototxt", "carried")}
+        super().__setstate__(own)  # type: ignore[no-untyped-call]
         self._derive(read_layer(state["prototxt"]))
+        if self._layer is not None and "carried" in state:
+            self._layer.carried = state["carried"]
+        self._hold_places()
 
     @property
     def prototxt(self) -> str:
@@ -154,7 +172,8 @@ class CaffeOp(nn.Module):
 
     def _is_built(self) -> bool:
         names = ("module",) if self._layer is None else self._names
-        return all(getattr(self, name) is not None for name in names)
+        held = _library.tensors_named(self, names)
+        return not any(blob is None or isinstance(blob, nn.UninitializedParameter) for blob in held)
 
     def infer_shapes(self, *bottom_shapes: Sequence[int]) -> InferredShapes:
         """Returns ``.blobs`` and ``.tops``, lists of shapes, and allocates nothing.
@@ -167,9 +186,7 @@ class CaffeOp(nn.Module):
         """
         shapes = self._checked_shapes(bottom_shapes)
         if self._layer is not None:
-            tops = self._layer.top_shapes(shapes)
-            blobs = self._layer.blobs(shapes)[: len(self._layer.blob_names)]
-            return InferredShapes([blob.shape for blob in blobs], tops)
+            return _blobs.shapes_of(self._layer, shapes)
         trial = self._spec, shapes, self.num_out, self._template
         if self._is_built():
             return _registered.shapes_of(self.get_submodule("module"), *trial)
@@ -207,17 +224,17 @@ class CaffeOp(nn.Module):
                 with torch.inference_mode(False), torch.no_grad():
                     self._build_module(shapes, like)
             return
-        wanted = self.infer_shapes(*shapes).blobs
-        if self._is_built():
-            held = [tuple(blob.shape) for blob in self.blobs]
-            if held != wanted:
-                cause = f"bottoms of shape {shapes} need blobs of shape {wanted}"
-                raise self._spec.error(f"{cause}, but it has {held}")
-            return
-        _blobs.check_limits(self._spec, wanted)
-        fillers = fillers or _blobs.fillers_in_text(self._spec, wanted)
-        fillers = fillers or [blob.filler for blob in self._layer.blobs(shapes)]
-        self._create(wanted, fillers, like)
+        wanted, tops = _blobs.shapes_of(self._layer, shapes)
+        _blobs.check_growth(self._spec, shapes, tops)
+        if not self._is_built():
+            _blobs.check_limits(self._spec, wanted)
+            fillers = fillers or _blobs.fillers_in_text(self._spec, wanted)
+            fillers = fillers or [blob.filler for blob in self._layer.blobs(shapes)]
+            self._create(wanted, fillers, like)
+        held = [tuple(blob.shape) for blob in self._tensors()[: len(wanted)]]
+        if held != wanted:
+            cause = f"bottoms of shape {shapes} need blobs of shape {wanted}"
+            raise self._spec.error(f"{cause}, but it has {held}")
 
     def _create(self, shapes: Sequence[Shape], fillers: Sequence[Filler], like: Tensor) -> None:
         assert self._layer is not None
@@ -227,8 +244,12 @@ class CaffeOp(nn.Module):
             pairs = zip(shapes, fillers, strict=False)
             blobs = [_blobs.filled(shape, fill, dtype, like.device) for shape, fill in pairs]
             for index, (name, blob) in enumerate(zip(self._layer.blob_names, blobs, strict=True)):
-                learns = self._spec.param(index).lr_mult != 0
-                setattr(self, name, blob if is_statistic else nn.Parameter(blob, learns))
+                held = getattr(self, name)  # One that the user has assigned stays.
+                if held is None:
+                    learns = self._spec.param(index).lr_mult != 0
+                    setattr(self, name, blob if is_statistic else nn.Parameter(blob, learns))
+                elif isinstance(held, nn.UninitializedParameter):
+                    _placeholders.materialize(held, blob)
 
     def _build_module(self, shapes: list[Shape], like: Tensor) -> None:
         module = _registered.made_by(self._factory, self._spec, shapes)
@@ -238,6 +259,15 @@ class CaffeOp(nn.Module):
         if self._pending:
             module.load_state_dict(self._pending)
         self.module, self._pending = module, {}
+        if hasattr(self, "unbuilt"):
+            if not self.unbuilt.requires_grad:
+                module.requires_grad_(False)
+            if any(parameter.requires_grad for parameter in module.parameters()):
+                self.unbuilt.complaint = (
+                    f"{self._spec} is registered, so it had no parameters to give before it was "
+                    "built; call its build(), or call it once, before making the optimizer"
+                )
+            del self.unbuilt
 
     def forward(self, *bottoms: Tensor) -> Any:
         self._check_num_data(len(bottoms))
@@ -316,10 +346,12 @@ class CaffeOp(nn.Module):
 
         self._template, self._checked = fn(self._template), None
         is_statistic = self._layer is not None and self._layer.keeps_statistics
-        return super()._apply(never_to_half if is_statistic else fn, recurse)  # type: ignore[no-untyped-call]
+        with _placeholders.hidden(self):
+            return super()._apply(never_to_half if is_statistic else fn, recurse)  # type: ignore[no-untyped-call]
 
     def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(state, prefix, keep_vars)
+        with _placeholders.hidden(self):
+            super()._save_to_state_dict(state, prefix, keep_vars)
         state.update({f"{prefix}module.{key}": value for key, value in self._pending.items()})
 
     def _load_from_state_dict(
@@ -328,7 +360,8 @@ class CaffeOp(nn.Module):
         self._checked = None
         if not self._is_built():
             state = self._adopt(state, prefix, "version" in metadata, missing=reports[0])
-        super()._load_from_state_dict(state, prefix, metadata, strict, *reports)
+        with _placeholders.hidden(self):
+            super()._load_from_state_dict(state, prefix, metadata, strict, *reports)
 
     def _adopt(
         self, state: Mapping[str, Any], prefix: str, was_saved: bool, missing: list[str]

@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from torchops.caffe import _blobs
+from torchops.caffe import _blobs, _names
 from torchops.caffe._binary import Reader, StoredBlob
 from torchops.caffe._errors import CaffeError, Shape
-from torchops.caffe._layers.normalization import BatchNorm
 from torchops.caffe._op import CaffeOp
 
 # A layer's key and the index of one of its blobs.
@@ -90,6 +89,26 @@ def tie_entries(state: dict[str, Any], held: Mapping[str, object]) -> None:
             state.update(dict.fromkeys(keys, value))
 
 
+def to_save(op: CaffeOp) -> Sequence[Tensor]:
+    """The blobs that the next call would use."""
+    if not op._is_built():
+        raise ValueError(f"{op._spec} must be built before it is saved")
+    if op._layer is None:
+        return op.blobs
+    blobs = op.blobs
+    for index, name in enumerate(op._layer.blob_names):
+        # A hook sets such an attribute before each call, so it misses any later step or load.
+        if name in vars(op):
+            if not hasattr(op, f"{name}_mask"):
+                raise ValueError(
+                    f"a hook computes the {name} of {op._spec}, so it may be out of date; remove "
+                    "the hook before saving, or use torch.nn.utils.parametrizations"
+                )
+            pruned = getattr(op, f"{name}_orig") * getattr(op, f"{name}_mask")
+            blobs[index] = pruned.reshape(blobs[index].shape)
+    return op._layer.saved_blobs(blobs)
+
+
 def _match(
     ops: Mapping[str, CaffeOp], needs: Mapping[str, Needs], reader: Reader
 ) -> dict[str, list[StoredBlob]]:
@@ -102,16 +121,40 @@ def _match(
     matched = {}
     for key, op in ops.items():
         spec, wanted = op._spec, needs[key].blobs
-        if not stored[spec.name] or (not wanted and spec.name in weighted):
+        # A program that decoded the names with loss has saved them so.
+        namesakes = stored.get(spec.name, stored.get(_names.legible(spec.name)))
+        if not namesakes or (not wanted and spec.name in weighted):
             continue
-        blobs = stored[spec.name].pop()
+        blobs = namesakes.pop()
         if op._layer is None and len(blobs) == len(list(op.parameters())):
             wanted = wanted[: len(blobs)]  # a registered module's buffers may be its own affair
         if reason := _blobs.misfit(spec, [blob.shape for blob in blobs], wanted):
             where = f"{spec.place.source}, line {spec.place.line}"
             raise CaffeError(f"{reader.source}: for {spec} ({where}) the file {reason}")
         matched[key] = blobs
+    unmatched = [
+        op._spec.name for key, op in ops.items() if needs[key].blobs and key not in matched
+    ]
+    unused = [name for name in stored if stored[name]]
+    _refuse_two_encodings(unmatched, unused, reader)
+    if unmatched and not matched:
+        cause = f"it has weights for none of the net's layers, {unmatched}"
+        raise reader.error(f"{cause}; it has them for {unused}")
     return matched
+
+
+def _refuse_two_encodings(in_text: Sequence[str], in_file: Sequence[str], reader: Reader) -> None:
+    """Takes the names that found no partner. An editor may have converted the text's."""
+    ours, theirs = (
+        {_names.legible(name) == name: name for name in names if not name.isascii()}
+        for names in (in_text, in_file)
+    )
+    for is_utf8, name in ours.items():
+        if other := theirs.get(not is_utf8):
+            raise reader.error(
+                f"it has no layer {name!r}, but has {other!r}, and only one of the two is UTF-8; "
+                "save the prototxt in the encoding that the model was trained with"
+            )
 
 
 def _read(reader: Reader, stored: StoredBlob, blob: Tensor) -> None:
@@ -127,7 +170,7 @@ def fill(
     shared: Sequence[Sequence[Use]],
     reader: Reader | None,
 ) -> list[str]:
-    """Builds the layers. Returns warnings."""
+    """Builds the layers. Returns the names of those whose weights the file lacks."""
     matched = {} if reader is None else _match(ops, needs, reader)
     for key, op in ops.items():
         # A layer that the file covers skips its fillers, which cost more than reading does.
@@ -144,21 +187,9 @@ def fill(
         for stored, blob in zip(blobs, ops[key].blobs, strict=False):
             _read(reader, stored, blob)
 
-    lacking, without_count = [], []
-    for key, op in ops.items():
-        if key not in matched and not op._spec.common.blobs:
-            if any((key, index) not in covered for index in range(len(needs[key].blobs))):
-                lacking.append(op._spec.name)
-        elif isinstance(op._layer, BatchNorm) and not op.blobs[2].is_meta and op.blobs[2] == 0:
-            without_count.append(op._spec.name)
-    warnings = []
-    if lacking:
-        warnings.append(
-            f"{reader.source} has no weights for {lacking}, so fillers gave them theirs"
-        )
-    if without_count:
-        warnings.append(
-            f"in {reader.source} the third blob of BatchNorm {without_count} is 0, which to Caffe "
-            "means a mean and variance of 0. If NVCaffe wrote the file, set those blobs to 1"
-        )
-    return warnings
+    return [
+        op._spec.name
+        for key, op in ops.items()
+        if key not in matched and not op._spec.common.blobs
+        if any((key, index) not in covered for index in range(len(needs[key].blobs)))
+    ]

@@ -67,13 +67,15 @@ class Layer:
     # Whether `top_shapes` is only a stand-in, so that later layers must check every call.
     shapes_follow_values = False
     is_loss = False
+    # What one call leaves for the next, apart from the blobs.
+    carried: Tensors = ()
 
     def __init__(self, spec: LayerSpec, num_bottoms: int, num_tops: int) -> None:
         self.spec = spec
         self.num_bottoms = num_bottoms
         self.num_tops = num_tops
         # The common fields are in the table only to be suggested for a misspelt one.
-        self.given = read(spec.blocks, {**COMMON, **_BLOCKS}, str(spec))
+        self.given = read(spec.blocks, {**COMMON, **_BLOCKS}, str(spec), self.blocks)
         self.options: Options = getattr(self.given, next(iter(self.blocks), ""), Options({}))
         self.setup()
         for kind, got, (least, most) in (
@@ -81,7 +83,7 @@ class Layer:
             ("top", num_tops, self.top_counts),
         ):
             expected = f"{least} to {most}" if least < most else str(least)
-            expected = f"at least {least}" if most == MANY else expected
+            expected = f"at least {least}" if most == MANY and got < least else expected
             self.require(least <= got <= most, f"takes {expected} {kind}(s), got {got}")
 
     def setup(self) -> None:
@@ -100,6 +102,10 @@ class Layer:
 
     def forward(self, bottoms: Tensors, blobs: Tensors, training: bool) -> Tensors:
         raise NotImplementedError
+
+    def saved_blobs(self, blobs: Tensors) -> Tensors:
+        """What a caffemodel must hold for Caffe to compute what `forward` does."""
+        return blobs
 
     def windows(self) -> Sequence[Window] | None:
         """For height and width; None where a top's pixels have no place in the bottom."""
@@ -136,6 +142,11 @@ class Layer:
     def require_equal(self, shapes: Shapes) -> None:
         self.require(len(set(shapes)) == 1, f"needs bottoms of one shape, got {list(shapes)}")
 
+    def forbid_broadcast(self, sizes: Sequence[int], others: Sequence[int]) -> None:
+        """For `forward`: compiled code skips `top_shapes`, and torch would stretch a size of 1."""
+        if torch.compiler.is_compiling() and tuple(sizes) != tuple(others):
+            raise self.spec.error("its bottoms do not fit each other, or its blobs")
+
     def require_count(self, what: str, shape: Shape, expected: int) -> None:
         fits = math.prod(shape) == expected
         self.require(fits, f"needs {expected} {what}, got a bottom of shape {shape}")
@@ -147,7 +158,9 @@ class Layer:
             stray = (indices < 0) | (indices >= size)
             if stray.any():
                 raise self.out_of_range(values[stray], size, what)
-        return indices
+            return indices
+        # Unseen, they are left to the kernels' checks, some of which count -1 from the end.
+        return indices.masked_fill(indices < 0, size)
 
     def out_of_range(self, strays: Tensor, size: int, what: str) -> IndexError:
         return IndexError(f"{self.spec}: {what} {strays[0].item():.10g} is out of range for {size}")
