@@ -56,8 +56,10 @@ def check_count(name: str, value: int, least: int) -> int:
 
 
 def check_number(name: str, value: object) -> float:
-    # A tensor would lose its gradient here.
-    if not isinstance(value, (float, int, numbers.Real)):
+    if type(value) is float:
+        return value
+    # A tensor would lose its gradient here, and True is most often a switch put in the wrong place.
+    if isinstance(value, bool) or not isinstance(value, (float, int, numbers.Real)):
         raise TypeError(f"{name} must be a number, got {type(value).__name__}")
     return float(value)
 

@@ -1,4 +1,5 @@
 import math
+from functools import partial
 
 import numpy as np
 import pytest
@@ -7,6 +8,7 @@ from torch.testing import assert_close
 
 import torchops
 from tests.logits import oracle
+from torchops.compat import mxnet
 
 INPUT, LABELS = torch.randn(4, 3), torch.tensor([0, 1, 2, 0])
 
@@ -49,6 +51,26 @@ INPUT, LABELS = torch.randn(4, 3), torch.tensor([0, 1, 2, 0])
 def test_cross_entropy_names_the_mistake(change, error, message):
     with pytest.raises(error, match=message):
         torchops.cross_entropy(**({"input": INPUT, "target": LABELS} | change))
+
+
+@pytest.mark.parametrize("value", [True, False, np.True_])
+@pytest.mark.parametrize(
+    "option", ["ignore_index", "label_smoothing", "z_loss", "softcap", "logit_scale"]
+)
+def test_a_bool_is_no_number(option, value):
+    for call in (
+        partial(torchops.cross_entropy, INPUT, LABELS),
+        partial(torchops.linear_cross_entropy, INPUT, torch.eye(3), LABELS),
+        torchops.CrossEntropyLoss,
+        partial(torchops.LinearCrossEntropyLoss, 3, 3),
+    ):
+        with pytest.raises(TypeError, match=f"{option} must be an? .*, got bool"):
+            call(**{option: value})
+
+
+def test_a_bool_is_no_scale_for_mxnets_criterion():
+    with pytest.raises(TypeError, match="grad_scale must be a number, got bool"):
+        mxnet.TorchCriterion(torch.nn.MSELoss(), (), True)
 
 
 @pytest.mark.parametrize("option", ["logit_scale", "z_loss"])
