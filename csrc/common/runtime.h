@@ -34,6 +34,11 @@ void parallel_for(int64_t count, int64_t grain, const std::function<void(int64_t
 // Runs task(0) .. task(count - 1), of uneven cost: a thread that is free takes over others'.
 void parallel_tasks(int64_t count, const std::function<void(int64_t)>& task);
 
+// Throws if the operator should stop: after Ctrl-C, or once another thread of the same parallel_for
+// has thrown. parallel_for calls it as it starts, and parallel_tasks before each task; so must a
+// loop that can take more than a fraction of a second. It costs about one reading of the clock.
+void check_interrupt();
+
 // The current cudaStream_t of the operator's device; null on the CPU.
 void* current_stream();
 

@@ -12,6 +12,8 @@ int num_threads() {
   return 3;
 }
 
+void check_interrupt() {}
+
 void parallel_for(int64_t count, int64_t grain, const std::function<void(int64_t, int64_t)>& body) {
   if (count <= 0) return;
   if (count <= grain) return body(0, count);

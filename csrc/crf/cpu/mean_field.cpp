@@ -17,6 +17,9 @@ using lattice::kMaxWidth;
 using lattice::Tile;
 using lattice::Tiling;
 
+// Above this, one tile can take seconds: a matrix compatibility costs classes^2 a point.
+constexpr int kManyClasses = 64;
+
 // One thread's pass over one tile of one batch item.
 template <class T>
 class TileSweep {
@@ -47,8 +50,10 @@ class TileSweep {
     const int64_t first = batch_ * problem_.classes * points;
     const T* source = (is_given ? problem_.initial : problem_.logits) + first;
     score_lookahead_.add(source, problem_.classes, points);
+    const bool has_long_chunks = problem_.classes > kManyClasses;
     bool valid = true;
     tile_.for_each_chunk([&](const Chunk& chunk) {
+      if (has_long_chunks) check_interrupt();
       scores_.load(source + chunk.begin, points, chunk.count);
       if (sweep > 0) receive(chunk);
       if (!is_given) valid &= scores_.softmax(is_last && problem_.log, chunk.count);
@@ -141,6 +146,7 @@ bool run(const MeanField<T>& problem) {
   }
   const int64_t tiles = Tiling(problem.terms[0].topology).per_item();
   for (int64_t sweep = 0; sweep <= problem.iterations; ++sweep) {
+    check_interrupt();  // With no points there are no tasks to do it.
     std::atomic<bool> valid{true};
     parallel_tasks(problem.batch * tiles, [&](int64_t task) {
       const int64_t tile = task % tiles;

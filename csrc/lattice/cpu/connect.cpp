@@ -36,6 +36,7 @@ VertexMaps map_vertices(const Sightings& sightings, const Owners& owners) {
     const Sighting* all = sightings.all.data();
     const int part_bits = maps.part_bits;
     for (int64_t part = begin; part < end; ++part) {
+      check_interrupt();
       VertexMap map = maps.parts[part];
       map.clear();
       const int32_t* listed = owners.sightings.data() + owners.begin[part];
@@ -86,6 +87,7 @@ void find_neighbors(const Topology& topology, const Embedding& embedding, const 
                     const Key* keys) {
   parallel_for(topology.vertices + 1, kVerticesPerTask, [&](int64_t begin, int64_t end) {
     for (int axis = 0; axis <= topology.dims; ++axis) {
+      check_interrupt();
       std::fill(topology.previous_along(axis) + begin, topology.previous_along(axis) + end, 0);
       if (begin == 0) topology.next_along(axis)[0] = 0;
     }
@@ -101,12 +103,24 @@ void find_neighbors(const Topology& topology, const Embedding& embedding, const 
       const int64_t last = std::min<int64_t>(item_begin(item + 1), end + 1);
       for (int64_t first = std::max<int64_t>(item_begin(item), begin + 1); first < last;
            first += kVerticesPerTask) {
+        check_interrupt();
         for (int axis = 0; axis <= topology.dims; ++axis) {
           find_along(&maps.parts[item << maps.part_bits], maps.part_bits, keys,
                      embedding.step[axis], first, std::min(first + kVerticesPerTask, last),
                      topology.next_along(axis), topology.previous_along(axis));
         }
       }
+    }
+  });
+}
+
+// Calls visit(0) .. visit(count - 1), in tasks that are short enough to stop between.
+template <class Visit>
+void for_each_index(int64_t count, Visit visit) {
+  parallel_tasks(ceil_div(count, kVerticesPerTask), [&](int64_t task) {
+    const int64_t end = std::min((task + 1) * kVerticesPerTask, count);
+    for (int64_t index = task * kVerticesPerTask; index < end; ++index) {
+      visit(index);
     }
   });
 }
@@ -131,23 +145,17 @@ bool verify(const Topology& topology, const int64_t* cells) {
   const Buffer<int32_t> witnesses(topology.vertices + 1);
   const Verifier verifier{topology, cells, Schedule(topology).spill_vertices, witnesses.data()};
   const int64_t points = topology.corner_count() / (topology.dims + 1);
-  parallel_for(points, kVerticesPerTask, [&](int64_t begin, int64_t end) {
-    for (int64_t point = begin; point < end; ++point) {
-      verifier.for_each_corner(point, [&](int32_t vertex, int32_t witness) {
-        __atomic_store_n(&verifier.witnesses[vertex], witness, __ATOMIC_RELAXED);
-      });
-    }
+  for_each_index(points, [&](int64_t point) {
+    verifier.for_each_corner(point, [&](int32_t vertex, int32_t witness) {
+      __atomic_store_n(&verifier.witnesses[vertex], witness, __ATOMIC_RELAXED);
+    });
   });
   std::atomic<bool> right{true};
-  parallel_for(points, kVerticesPerTask, [&](int64_t begin, int64_t end) {
-    for (int64_t point = begin; point < end; ++point) {
-      if (!verifier.corners_are_right(point)) right = false;
-    }
+  for_each_index(points, [&](int64_t point) {
+    if (!verifier.corners_are_right(point)) right = false;
   });
-  parallel_for(topology.vertices, kVerticesPerTask, [&](int64_t begin, int64_t end) {
-    for (int64_t vertex = begin + 1; vertex <= end; ++vertex) {
-      if (!verifier.neighbors_are_right(vertex)) right = false;
-    }
+  for_each_index(topology.vertices, [&](int64_t index) {
+    if (!verifier.neighbors_are_right(index + 1)) right = false;
   });
   return right;
 }

@@ -105,6 +105,7 @@ void schedule_merges(const Topology& topology, const Schedule& schedule, const S
   const auto for_each_share = [&](auto visit) {
     parallel_for(shares, 1, [&](int64_t begin, int64_t end) {
       for (int64_t share = begin; share < end; ++share) {
+        check_interrupt();
         int32_t own[kTasks];
         for (int task = 0; task < kTasks; ++task) {
           own[task] = cursors[task * shares + share];
@@ -149,6 +150,7 @@ Owners link_sightings(const Topology& topology, Sightings& sightings) {
     std::vector<MergeSlot> slots;
     std::vector<Range> ranges(tiling.per_item());
     for (int64_t part = begin; part < end; ++part) {
+      check_interrupt();
       const int64_t first_tile = part / sightings.parts() * tiling.per_item();
       int32_t count = 0;
       for (size_t tile = 0; tile < ranges.size(); ++tile) {
@@ -208,6 +210,7 @@ Buffer<Key> number_rows(Topology& topology, Sightings& sightings, const Allocato
   parallel_for(tiles, 1, [&](int64_t begin, int64_t end) {
     std::vector<int32_t> rows;
     for (int64_t tile = begin; tile < end; ++tile) {
+      check_interrupt();
       const Range range = range_of(tile);
       rows.resize(range.end - range.begin + 1);
       number_tile(topology, schedule, tile, range, all, vertex_keys.data(), rows.data());

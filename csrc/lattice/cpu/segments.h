@@ -24,6 +24,7 @@ class Reach {
       : rows_(topology.vertices + 1), highest_(ceil_div(rows_, kBlockRows)) {
     parallel_for(highest_.size(), 16, [&](int64_t begin, int64_t end) {
       for (int line = 0; line < 2 * (topology.dims + 1); ++line) {
+        check_interrupt();
         for (int64_t block = begin; block < end; ++block) {
           include(block, topology.neighbors + line * rows_);
         }
@@ -74,6 +75,7 @@ class Segment {
       first = reach.clear_of_begin(first);
     }
     while (done_to_[0] < end_) {
+      check_interrupt();
       int64_t ready = std::min(done_to_[0] + wave_rows, end_);
       for (int pass = 0; pass < passes && ready > done_to_[pass]; ++pass) {
         run(group_, pass, std::exchange(done_to_[pass], ready), ready);

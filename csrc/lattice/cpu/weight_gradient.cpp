@@ -152,6 +152,7 @@ void weight_gradient(const Topology& topology, const Side<T>& side, const PointR
     Lines<T> dots{};
     Lines<T> other{};
     for (int64_t group = 0; group < table.groups; ++group) {
+      check_interrupt();
       const int64_t batch = group * topology.items + tile.item;
       Lookahead lookahead;
       lookahead.add(topology, side, tile.item);
