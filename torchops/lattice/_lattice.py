@@ -10,8 +10,14 @@ from torchops._checks import check_choice, check_flag
 from torchops._dtypes import compute_dtype
 from torchops.lattice import _arguments, _autograd, _geometry, _operators
 from torchops.lattice._route import FilterCall, Structure
+from torchops.lattice._snapshot import change_count, cut_off, snapshot_of
 
 POS_GRAD_CHOICES = ("exact", "smooth")
+
+
+def _as_dtype(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """`tensor.to(dtype)`, less the microseconds that it takes to do nothing."""
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)
 
 
 def build_structure(
@@ -21,8 +27,8 @@ def build_structure(
     query_mask: Tensor | None = None,
     offset: bool = True,
 ) -> Structure:
-    pos = pos.detach().to(compute_dtype(pos))
-    query = None if query is None else query.detach().to(compute_dtype(query))
+    pos = _as_dtype(pos.detach(), compute_dtype(pos))
+    query = None if query is None else _as_dtype(query.detach(), compute_dtype(query))
     return Structure(*_operators.build(pos, mask, query, query_mask, offset))
 
 
@@ -40,10 +46,11 @@ def plan_call(
     keep_tables: bool = False,
 ) -> FilterCall:
     dtype = compute_dtype(data)
-    source: tuple[Tensor | None, Tensor, Tensor] = pos, structure.ranks, structure.weights.to(dtype)
+    weights = _as_dtype(structure.weights, dtype)
+    source: tuple[Tensor | None, Tensor, Tensor] = pos, structure.ranks, weights
     target: tuple[Tensor | None, Tensor, Tensor] = None, source[1], source[2]
     if has_query:
-        target = query, structure.query_ranks, structure.query_weights.to(dtype)
+        target = query, structure.query_ranks, _as_dtype(structure.query_weights, dtype)
         if transpose:
             source, target = target, source
     if scale is None:
@@ -80,8 +87,8 @@ class Lattice:
     """A permutohedral lattice, built once for filtering many times.
 
     It keeps the positions as they were when it was built, and passes gradients back to them.
-    Build it again each step if they are being learned. Threads may share it. A pickled or
-    copied one is built again from the positions, to which it no longer passes gradients.
+    Learned positions need a new one after each step. Threads may share it. A pickled or deep copy
+    is built again from the positions' values.
 
     Args:
         pos: Positions, ``(B, D, *S)``, or ``(1, D, *S)`` to serve data of any batch size.
@@ -89,6 +96,8 @@ class Lattice:
 
     Raises:
         TypeError, ValueError: As :func:`permutohedral_filter` does.
+        RuntimeError: In backward, if the positions need a gradient but have changed since the
+            build, or the lattice is a pickled or deep copy.
 
     Example:
         >>> lattice = torchops.Lattice(torch.randn(1, 5, 32, 32))
@@ -99,6 +108,7 @@ class Lattice:
     _pos: Tensor | None
     _query: Tensor | None
     _masks: list[Tensor] | None = None
+    _given_mask: tuple[Tensor, int] | None = None  # with its count of changes at the build
 
     def __init__(
         self,
@@ -110,9 +120,16 @@ class Lattice:
         pos_grad: str = "exact",
     ) -> None:
         self._build(pos, mask, query, query_mask, pos_grad)
-        # Copies, so that a later change in place reaches neither values nor gradients.
-        self._pos = None if self._pos is None else self._pos.clone()
-        self._query = None if self._query is None else self._query.clone()
+        items = self._structure.ranks.shape[0]
+        self._pos = _expand(snapshot_of("pos", pos), items)
+        self._query = None if query is None else _expand(snapshot_of("query", query), items)
+        if mask is not None and (count := change_count(mask)) is not None:
+            self._given_mask = mask, count
+
+    def __copy__(self) -> "Lattice":
+        twin = object.__new__(type(self))
+        twin.__dict__.update(self.__dict__)
+        return twin
 
     def __getstate__(self) -> dict[str, Any]:
         assert self._pos is not None
@@ -121,7 +138,9 @@ class Lattice:
             # Kept, as a spawned process gets a handle to their memory, and opens it later.
             weights = self._structure.weights, self._structure.query_weights
             self._masks = [_geometry.presence(side)[:, 0] for side in weights]
+        sides = {"pos": self._pos, "query": self._query}
         return {
+            "learned": [name for name, t in sides.items() if t is not None and t.requires_grad],
             "pos": self._pos.detach(),
             "mask": self._masks[0],
             "query": None if self._query is None else self._query.detach(),
@@ -130,6 +149,8 @@ class Lattice:
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        for name in state.pop("learned", ()):
+            state[name] = cut_off(name, state[name])
         self._build(**state)
 
     def _build(
@@ -153,6 +174,20 @@ class Lattice:
         self._has_query = query is not None
         self._smooth = pos_grad == "smooth"
         self._scale = scale
+
+    def _within(self, mask: Tensor) -> "Lattice":
+        """This lattice if it has no point outside `mask`, or else a new one without them."""
+        if self._given_mask is not None:
+            given, count = self._given_mask
+            if mask is given and change_count(mask) == count:
+                return self  # known without waiting for the device
+        present = _geometry.presence(self._structure.weights)[:, 0]
+        outside = present & ~mask
+        if _library.is_concrete(outside) and not outside.any():
+            return self
+        assert self._pos is not None
+        pos_grad = "smooth" if self._smooth else "exact"
+        return TransientLattice(self._pos, mask=present & mask, pos_grad=pos_grad)
 
     @property
     def num_vertices(self) -> int:
