@@ -5,9 +5,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import torchops
-from tests.crf.oracles import matrix_mean_field
+from tests.crf.oracles import image_positions, lattice_matrix, matrix_mean_field
 
 
 @pytest.mark.parametrize("needs_gradient", [False, True])
@@ -87,3 +88,70 @@ def test_a_parameter_assigned_to_a_fixed_sigma_is_trained(make):
 def test_a_learned_sigma_refuses_a_parameter():
     with pytest.raises(TypeError, match="smooth_sigma is learned as log_smooth_sigma"):
         torchops.DenseCRF(2).smooth_sigma = torch.nn.Parameter(torch.tensor(2.0))
+
+
+@pytest.mark.parametrize("name", ["weight", "smooth_weight", "sigma_spatial", "sigma_color"])
+def test_a_parameter_is_not_copied_in_place_of_being_trained(name):
+    parameter = torch.nn.Parameter(torch.tensor(2.0))
+    with pytest.raises(TypeError, match=f"{name} is a Parameter, which would never be trained"):
+        torchops.DenseCRF(2, **{name: parameter})
+    with pytest.raises(TypeError, match="sigma_color is a Parameter"):
+        torchops.BilateralFilter(1.0, parameter, learnable=True)
+    assert getattr(torchops.DenseCRF(2, **{name: parameter.detach()}), name).item() == 2
+
+
+class LargestResult(TorchDispatchMode):
+    elements = 0
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor):
+            self.elements = max(self.elements, result.numel())
+        return result
+
+
+def test_a_matrix_weight_takes_no_more_memory_than_a_matrix(device):
+    classes = 100
+    crf = torchops.DenseCRF(classes, iterations=1, weight=torch.eye(classes)).to(device)
+    logits = torch.randn(1, classes, 4, 4, device=device)
+    with LargestResult() as largest:
+        crf(logits, logits[:, :3].abs().byte()).sum().backward()
+    assert largest.elements == classes**2
+
+
+def test_the_compatibility_mixes_a_matrix_weight_in_full_precision(device):
+    weight, mixing = torch.randn(2, 4, 4)
+    crf = torchops.DenseCRF(4, iterations=2, weight=weight, smooth_weight=0).to(device)
+    crf.compatibility.detach().copy_(mixing)
+    logits, image = torch.randn(1, 4, 30, device=device), torch.zeros(1, 1, 30, device=device)
+    kernel = lattice_matrix(image_positions(image, 67, 3))
+    expected = matrix_mean_field(logits, [(kernel, mixing @ weight)], 2).float()
+    with torch.autocast(device, torch.bfloat16):
+        assert_close(crf(logits, image.byte()), expected, rtol=1e-4, atol=1e-4)
+
+
+LOGITS, IMAGE = torch.zeros(1, 2, 4), torch.zeros(1, 1, 4).byte()
+
+
+@pytest.mark.parametrize("true", [True, np.True_])
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda true: torchops.dense_crf(LOGITS, IMAGE, iterations=true),
+        lambda true: torchops.dense_crf(LOGITS, IMAGE, weight=true),
+        lambda true: torchops.dense_crf(LOGITS, IMAGE, weight=[2.0, true]),
+        lambda true: torchops.dense_crf(LOGITS, IMAGE, weight=np.full((2, 2), true)),
+        lambda true: torchops.dense_crf(LOGITS, IMAGE, smooth_weight=torch.tensor(bool(true))),
+        lambda true: torchops.dense_crf(LOGITS, IMAGE, sigma_color=true),
+        lambda true: torchops.dense_crf(LOGITS, IMAGE, spacing=[true]),
+        lambda true: torchops.DenseCRF(2, weight=true),
+        lambda true: torchops.mean_field(LOGITS, [(LOGITS, true)]),
+        lambda true: torchops.dense_crf_loss(LOGITS, IMAGE, scale_factor=true),
+        lambda true: torchops.DenseCRFLoss(scale_factor=true),
+        lambda true: torchops.logits_from_labels(IMAGE[0], 2, confidence=true),
+        lambda true: torchops.logits_from_labels(IMAGE[0], 2, ignore_index=true),
+    ],
+)
+def test_a_bool_is_no_number(call, true):
+    with pytest.raises(TypeError, match=r"got (torch\.)?bool"):
+        call(true)

@@ -5,9 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torchops import _library
 from torchops._checks import check_count, check_flag
+from torchops._dtypes import compute_dtype
 from torchops.crf._compatibility import Compatibility, checked_compatibility
 from torchops.crf._image import checked_image, color_sigma
+from torchops.crf._iterations import checked_iterations
 from torchops.crf._logits import check_logits
 from torchops.crf._mean_field import refine
 from torchops.lattice._guided import check_guide, guided_lattice
@@ -15,6 +18,7 @@ from torchops.lattice._sigmas import (
     ModuleWithSigmas,
     Scales,
     Sigma,
+    check_initial_value,
     describe,
     keep_as_given,
     register_sigma,
@@ -70,7 +74,7 @@ def dense_crf(
         tensor([[0, 0, 0, 0, 1, 1, 1, 1]])
     """
     guide = checked_image(logits, image, mask)
-    iterations = check_count("iterations", iterations, 0)
+    iterations = checked_iterations("iterations", iterations)
     sigma_color = color_sigma(sigma_color, image, _UINT8_SIGMA_COLOR)
     appearance_weight = checked_compatibility("weight", weight, logits.shape[1])
     smoothness_weight = checked_compatibility("smooth_weight", smooth_weight, logits.shape[1])
@@ -83,6 +87,15 @@ def dense_crf(
     return refine(logits, terms, iterations, mask)
 
 
+def _product(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right` in at least float32, under autocast too."""
+    dtype = compute_dtype(left, right)
+    if not _library.autocasts(left):
+        return left.to(dtype) @ right.to(dtype)
+    with torch.autocast(left.device.type, enabled=False):
+        return left.to(dtype) @ right.to(dtype)
+
+
 class DenseCRF(ModuleWithSigmas):
     """:func:`dense_crf` as a layer, as in CRF-as-RNN. It starts out equal to the function.
 
@@ -93,6 +106,9 @@ class DenseCRF(ModuleWithSigmas):
     ``log_smooth_sigma``, so the sigmas stay positive; ``weight`` and ``smooth_weight``; and
     ``compatibility``, a ``(C, C)`` matrix that starts as the identity and mixes the classes of both
     terms. The attributes named like the sigmas read and set them.
+
+    Raises:
+        TypeError: An ``nn.Parameter`` is given with ``learnable``, which would only copy it.
 
     Example:
         >>> crf = torchops.DenseCRF(3, iterations=2, sigma_color=0.1)
@@ -124,7 +140,7 @@ class DenseCRF(ModuleWithSigmas):
         check_flag("learnable", learnable)
         self.num_classes = check_count("num_classes", num_classes, 1)
         self.learnable = bool(learnable)
-        self.iterations = check_count("iterations", iterations, 0)
+        self.iterations = checked_iterations("iterations", iterations)
         self._needs_uint8 = sigma_color is None
         register_sigma(self, "sigma_spatial", sigma_spatial, learnable)
         register_sigma(
@@ -137,6 +153,7 @@ class DenseCRF(ModuleWithSigmas):
         for name, given in (("weight", weight), ("smooth_weight", smooth_weight)):
             value = checked_compatibility(name, given, num_classes)
             if learnable:
+                check_initial_value(name, given)
                 value = nn.Parameter(
                     torch.as_tensor(value).detach().to(torch.get_default_dtype(), copy=True)
                 )
@@ -154,7 +171,7 @@ class DenseCRF(ModuleWithSigmas):
         if self.compatibility is None:
             return weight
         if isinstance(weight, Tensor) and weight.dim() == 2:
-            return (self.compatibility.unsqueeze(2) * weight).sum(1)  # No autocast, unlike `@`.
+            return _product(self.compatibility, weight)
         return self.compatibility * weight
 
     def forward(

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchops._checks import check_count
 from torchops._dtypes import compute_dtype
 from torchops.crf._compatibility import Compatibility, checked_compatibility
 from torchops.crf._inference import Term, infer
+from torchops.crf._iterations import checked_iterations
 from torchops.crf._logits import check_logits, class_logits
 from torchops.lattice._arguments import check_channel_first, check_positions, check_same_points
 from torchops.lattice._geometry import presence
@@ -18,13 +18,9 @@ from torchops.lattice._lattice import Lattice, TransientLattice
 from torchops.logits._softmax import log_softmax
 
 
-def _symmetric_term(
-    lattice: Lattice, compatibility: float | Tensor, logits: Tensor, mask: Tensor | None
-) -> Term:
+def _symmetric_term(lattice: Lattice, compatibility: float | Tensor, logits: Tensor) -> Term:
     """n^-1/2 K n^-1/2, with n = K 1 over the points that are present."""
     present = presence(lattice._structure.weights)
-    if mask is not None:
-        present = present & mask.unsqueeze(1)
     normalizer = lattice.filter(present.to(logits.dtype))
     factor = torch.where(present, normalizer, 1).rsqrt() * present
     if isinstance(compatibility, Tensor):
@@ -49,9 +45,9 @@ def refine(
     iterations: int,
     mask: Tensor | None,
 ) -> Tensor:
-    """`mean_field` on checked arguments."""
+    """`mean_field` on checked arguments, whose lattices have no point outside the mask."""
     scores = class_logits(logits, mask)
-    output = infer(scores, [_symmetric_term(*term, scores, mask) for term in terms], iterations)
+    output = infer(scores, [_symmetric_term(*term, scores) for term in terms], iterations)
     is_binary = logits.shape[1] == 1
     if is_binary:
         output = output[:, 1:] - output[:, :1]
@@ -68,7 +64,8 @@ def _checked_lattice(name: str, source: Any, logits: Tensor, mask: Tensor | None
         if source._has_query:
             raise ValueError(f"{name} must be a Lattice without queries")
         check_same_points("logits", logits, name, source._structure.ranks)
-        return source
+        # A masked point's vertices would relay the blur.
+        return source if mask is None else source._within(mask)
     check_channel_first(name, source, "D")
     check_same_points("logits", logits, name, source)
     try:
@@ -95,8 +92,8 @@ def mean_field(
         terms: Pairs of positions, ``(B or 1, D, *S)`` or a :class:`Lattice`, and a compatibility: a
             number (Potts), ``(C,)`` or ``(C, C)``. Positive values attract.
         iterations: How many updates to make.
-        mask: bool ``(B, *S)``. A False point sends and receives no message. Build a
-            :class:`Lattice` with the same mask, or such points' vertices still relay the blur.
+        mask: bool ``(B, *S)``. A False point sends and receives no message. A
+            :class:`Lattice` that holds such points is built again without them.
 
     Returns:
         Log-probabilities, or a binary logit, with the shape, dtype and layout of ``logits``.
@@ -113,7 +110,7 @@ def mean_field(
         tensor([[[ True,  True,  True, False]]])
     """
     check_logits(logits, mask)
-    iterations = check_count("iterations", iterations, 0)
+    iterations = checked_iterations("iterations", iterations)
     if not isinstance(terms, (list, tuple)) or not all(
         isinstance(term, (list, tuple)) and len(term) == 2 for term in terms
     ):

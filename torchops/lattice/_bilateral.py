@@ -70,7 +70,7 @@ class BilateralFilter(ModuleWithSigmas):
     function's.
 
     Raises:
-        TypeError: A sigma has the wrong type, or a Parameter is assigned to a learned one.
+        TypeError: A sigma has the wrong type, or a Parameter is given for a learned one.
         ValueError: A sigma is not positive, or a learned one is set to another number of values.
 
     Example:

@@ -120,9 +120,18 @@ def _logarithm(values: Any) -> Tensor:
     return (torch.as_tensor(values).detach() * 1.0).log()
 
 
+def check_initial_value(name: str, value: Any) -> None:
+    if isinstance(value, nn.Parameter):
+        raise TypeError(
+            f"{name} is a Parameter, which would never be trained, as learnable=True makes its own "
+            f"from the values; pass {name}.detach() for that, or learnable=False to train this one"
+        )
+
+
 def register_sigma(module: nn.Module, name: str, sigma: Scales, learnable: bool) -> None:
     values = _checked_sigma(name, sigma)
     if learnable:
+        check_initial_value(name, sigma)
         module.register_parameter(f"log_{name}", nn.Parameter(_logarithm(values)))
     else:
         keep_as_given(module, f"_{name}", values)
