@@ -1,5 +1,7 @@
 """The same scripts on pydensecrf and on the drop-in. `make test-all` installs pydensecrf."""
 
+import platform
+
 import numpy as np
 import pytest
 from skimage import data as photos
@@ -70,10 +72,49 @@ def test_generic_features_and_logistic_energies(modules):
     assert_same(*map(run, modules))
 
 
+@pytest.mark.filterwarnings("ignore:.*as in pydensecrf")
+@pytest.mark.parametrize(
+    ("sizes", "niter", "sxy"),
+    [((4.0, 3.0, 2), 2.0, 3), ((4.7, np.float32(3.2), 2.5), np.array(2.9), (2, 3, 9))],
+)
+def test_floats_for_integers_and_a_sigma_too_many(modules, sizes, niter, sxy):
+    def run(module):
+        crf = module.DenseCRF2D(*sizes)
+        crf.setUnaryEnergy(ENERGY[:2, :12].copy())
+        crf.addPairwiseGaussian(sxy, 3, 1.0, 3.0)
+        return crf.inference(niter)
+
+    assert_same(*map(run, modules))
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="only its SSE code pads the points")
+@pytest.mark.parametrize("normalization", NORMALIZATIONS)
+@pytest.mark.parametrize("width", [5, 6, 7, 8])
+def test_sizes_that_are_no_multiple_of_four(modules, width, normalization):
+    random = np.random.default_rng(width)
+    image = random.integers(30, size=(3, width, 3), dtype=np.uint8)
+    features = random.normal(size=(4, 3 * width)).astype(np.float32)
+
+    def run(module):
+        crf = module.DenseCRF2D(width, 3, LABELS)
+        crf.setUnaryEnergy(ENERGY[:, : 3 * width].copy())
+        options = {"normalization": getattr(module, normalization)}
+        crf.addPairwiseGaussian(2.3, 0.5, **options)
+        crf.addPairwiseBilateral(4.3, 13, image, 2, **options)
+        crf.addPairwiseEnergy(features, COMPATS["matrix"], **options)
+        state = crf.startInference()
+        crf.stepInference(*state)
+        return np.array(crf.inference(3)), np.array(state[0]), crf.klDivergence(state[0])
+
+    for ours, theirs in zip(*map(run, modules), strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-5)
+
+
 MARKS = RANDOM.integers(0, LABELS + 1, (7, 9))
 SOFTMAX = RANDOM.dirichlet([0.1] * LABELS, (7, 9)).transpose(2, 0, 1).astype(np.float32)
 
 
+@pytest.mark.filterwarnings("ignore:.*as in pydensecrf")
 @pytest.mark.parametrize(
     ("name", "arguments"),
     [
@@ -87,6 +128,11 @@ SOFTMAX = RANDOM.dirichlet([0.1] * LABELS, (7, 9)).transpose(2, 0, 1).astype(np.
         ("create_pairwise_bilateral", ((2, 3), (4, 5, 6), IMAGE, 2)),
         ("create_pairwise_bilateral", ((2, 3), 0.1, SOFTMAX, 0)),
         ("create_pairwise_bilateral", ((2, 3, 4), (7,), IMAGE)),
+        ("create_pairwise_bilateral", ((10, 10), (13,), IMAGE, 2)),
+        ("create_pairwise_bilateral", ((10, 10), [13, 5], IMAGE, 2)),
+        ("create_pairwise_bilateral", ((10, 10), np.array([0.1]), SOFTMAX, 0)),
+        ("create_pairwise_bilateral", ((10,), (), IMAGE, 2)),
+        ("create_pairwise_bilateral", ((10, 5), 13, IMAGE)),
     ],
 )
 def test_utils(name, arguments):

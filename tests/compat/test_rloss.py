@@ -13,11 +13,14 @@ from torchops.lattice._geometry import gaussian_scale
 def expected_filter(images, values, sigma_rgb, sigma_xy):
     grid = pixel_grid(*images.shape[2:]).flip(1).float().to(images).expand(len(images), -1, -1, -1)
     pos = torch.cat([grid / sigma_xy, images / sigma_rgb], dim=1)
-    return (plain_filter(values, pos, offset=False) / gaussian_scale(5) * 64 / (1 + 1 / 32)).float()
+    dims = pos.shape[1]
+    scale = 2 ** (dims + 1) / (1 + 2**-dims) / gaussian_scale(dims)
+    return (plain_filter(values, pos, offset=False) * scale).float()
 
 
-def test_the_filters_write_into_flat_arrays():
-    images, values = torch.randint(60, (2, 3, 6, 7)).float(), torch.rand(2, 4, 6, 7)
+@pytest.mark.parametrize("channels", [1, 3, 4])
+def test_the_filters_write_into_flat_arrays(channels):
+    images, values = torch.randint(60, (2, channels, 6, 7)).float(), torch.rand(2, 4, 6, 7)
     expected = expected_filter(images, values, 15, 4.3)
     batch, single = np.zeros(values.numel(), np.float32), np.zeros(values[1].numel(), np.float32)
     rloss.bilateralfilter_batch(
@@ -30,8 +33,10 @@ def test_the_filters_write_into_flat_arrays():
     assert_close(torch.from_numpy(single), expected[1].flatten())
     with pytest.raises(ValueError, match="outs must have as many values"):
         rloss.bilateralfilter_batch(images.numpy(), values.numpy(), single, 2, 4, 6, 7, 15, 4.3)
-    with pytest.raises(ValueError, match="images must have 2 x 3 x 6 x 7 values"):
-        rloss.bilateralfilter_batch(images[0].numpy(), values.numpy(), batch, 2, 4, 6, 7, 15, 4.3)
+    with pytest.raises(ValueError, match="images must have N x H x W = 84 values for each"):
+        rloss.bilateralfilter_batch(
+            images[0, 0].numpy(), values.numpy(), batch, 2, 4, 6, 7, 15, 4.3
+        )
 
 
 def test_the_loss(device):
@@ -76,6 +81,10 @@ IMAGES, FLAT = torch.ones(1, 3, 4, 4), np.zeros(3)
     ("call", "error", "message"),
     [
         (lambda: rloss.DenseCRFLoss("1", 15, 100, 1), TypeError, "weight must be a number"),
+        (lambda: rloss.DenseCRFLoss(True, 15, 100, 1), TypeError, "weight.*got bool"),
+        (lambda: rloss.DenseCRFLoss(torch.tensor(True), 15, 100, 1), TypeError, "weight.*bool"),
+        (lambda: rloss.DenseCRFLoss(1, 15, 100, True), TypeError, "scale_factor.*got bool"),
+        (lambda: rloss.bilateralfilter(FLAT, FLAT, FLAT, 1, 1, True, 9), TypeError, "got bool"),
         (lambda: rloss.DenseCRFLoss(np.nan, 15, 100, 1), ValueError, "weight must be finite"),
         (lambda: rloss.DenseCRFLoss(1, 15, 100, np.inf), ValueError, "scale_factor must be finite"),
         (

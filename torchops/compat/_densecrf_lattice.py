@@ -7,7 +7,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from torchops._checks import check_number
 from torchops.lattice._arguments import check_dims, check_size
 from torchops.lattice._lattice import Lattice, TransientLattice
 
@@ -26,22 +25,6 @@ def as_tensor(name: str, array: Any, copy: bool = False) -> Tensor:
     if copy or not values.flags.writeable or any(stride < 0 for stride in values.strides):
         return torch.from_numpy(np.array(values, np.float32, order="C"))
     return torch.from_numpy(np.asarray(values, np.float32, order="C"))
-
-
-def checked_sigmas(name: str, sigmas: Any, count: int) -> Tensor:
-    values = [check_number(name, sigma) for sigma in np.ravel(sigmas).tolist()]
-    if len(values) not in (1, count):
-        expected = "1 value" if count == 1 else f"1 value or {count}"
-        raise ValueError(f"{name} must have {expected}, got {len(values)}")
-    if not all(value > 0 for value in values):
-        raise ValueError(f"{name} must be positive, got {sigmas}")
-    return torch.tensor(values, dtype=torch.float32, device="cpu").expand(count)
-
-
-def pixel_features(height: int, width: int, sigmas: Tensor) -> Tensor:
-    """(2, H, W): x, then y."""
-    rows, columns = (torch.arange(n, dtype=torch.float32, device="cpu") for n in (height, width))
-    return torch.stack(torch.meshgrid(columns / sigmas[0], rows / sigmas[1], indexing="xy"))
 
 
 def check_limits(description: str, *shape: int) -> None:

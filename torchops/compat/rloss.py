@@ -10,13 +10,9 @@ from torch import Tensor, nn
 
 from torchops._checks import check_count, check_factor, check_number, check_tensor
 from torchops._dtypes import compute_dtype
-from torchops.compat._densecrf_lattice import (
-    as_tensor,
-    build,
-    check_limits,
-    checked_sigmas,
-    pixel_features,
-)
+from torchops.compat._densecrf_lattice import as_tensor, build, check_limits
+from torchops.compat._forks import safe_after_fork
+from torchops.compat._numbers import checked_sigmas
 from torchops.lattice._guided import IMAGE_DTYPES
 
 __all__ = ["DenseCRFLoss", "bilateralfilter", "bilateralfilter_batch"]
@@ -25,8 +21,10 @@ __all__ = ["DenseCRFLoss", "bilateralfilter", "bilateralfilter_batch"]
 def _filter(images: Tensor, values: Tensor, sigma_rgb: float, sigma_xy: float) -> Tensor:
     height, width = images.shape[2:]
     # Rounded to float32 as in rloss, whatever the images hold.
-    sigmas = torch.tensor([sigma_xy, sigma_xy, sigma_rgb], dtype=torch.float32, device="cpu")
-    grid, colors = pixel_features(height, width, sigmas[:2]), images / sigmas[2]
+    sigmas = torch.tensor([sigma_xy, sigma_rgb], dtype=torch.float32, device="cpu")
+    rows, columns = (torch.arange(n, dtype=torch.float32, device="cpu") for n in (height, width))
+    grid = torch.stack(torch.meshgrid(columns / sigmas[0], rows / sigmas[0], indexing="xy"))
+    colors = images / sigmas[1]
     features = torch.cat([grid.to(images).expand(len(images), -1, -1, -1), colors], dim=1)
     return build("(xy, images) over their sigmas", features).filter(values)
 
@@ -40,6 +38,18 @@ def _unflattened(name: str, array: Any, shape: tuple[int, ...]) -> Tensor:
     return values.view(shape)
 
 
+def _image_channels(images: Any, pixels: int) -> int:
+    size = math.prod(np.shape(images))
+    if size == pixels == 0:
+        return 1
+    if size == 0 or pixels == 0 or size % pixels:
+        raise ValueError(
+            f"images must have N x H x W = {pixels} values for each channel, got {size} in all"
+        )
+    return size // pixels
+
+
+@safe_after_fork
 def bilateralfilter_batch(
     images: Any,
     ins: Any,
@@ -51,9 +61,10 @@ def bilateralfilter_batch(
     sigmargb: float,
     sigmaxy: float,
 ) -> None:
-    """Writes the unnormalised filter of ``ins`` over (x, y, r, g, b) into ``outs``.
+    """Writes the unnormalised filter of ``ins`` over x, y and the colours into ``outs``.
 
-    ``images`` is a flat ``(N, 3, H, W)`` array, and ``ins`` and ``outs`` are flat ``(N, K, H, W)``.
+    ``images`` is a flat ``(N, G, H, W)`` array, whose size gives G: 3 for RGB, or 1 for grey.
+    ``ins`` and ``outs`` are flat ``(N, K, H, W)``.
 
     Raises:
         TypeError: ``outs`` is not a writeable float array.
@@ -68,14 +79,17 @@ def bilateralfilter_batch(
     shape = tuple(
         check_count(name, size, 0) for name, size in zip("NKHW", (N, K, H, W), strict=True)
     )
-    check_limits("images", N, 5, H, W)
-    guide, values = _unflattened("images", images, (N, 3, H, W)), _unflattened("ins", ins, shape)
+    batch, _, height, width = shape
+    channels = _image_channels(images, batch * height * width)
+    check_limits("(xy, images)", batch, 2 + channels, height, width)
+    guide = _unflattened("images", images, (batch, channels, height, width))
+    values = _unflattened("ins", ins, shape)
     if not (isinstance(outs, np.ndarray) and outs.flags.writeable and outs.dtype.kind == "f"):
         raise TypeError("outs must be a writeable float array")
     if outs.size != values.numel():
         raise ValueError(f"outs must have as many values as ins, {values.numel()}, got {outs.size}")
-    sigma_rgb = float(checked_sigmas("sigmargb", sigmargb, 1))
-    sigma_xy = float(checked_sigmas("sigmaxy", sigmaxy, 1))
+    sigma_rgb = float(checked_sigmas("sigmargb", sigmargb, 1)[0])
+    sigma_xy = float(checked_sigmas("sigmaxy", sigmaxy, 1)[0])
     outs[...] = _filter(guide, values, sigma_rgb, sigma_xy).numpy().reshape(outs.shape)
 
 
@@ -84,7 +98,7 @@ def bilateralfilter(
 ) -> None:
     """:func:`bilateralfilter_batch` for one image; the size of ``in_`` gives its channel count.
 
-    ``image`` is a flat ``(3, H, W)`` array, ``in_`` and ``out`` are flat ``(K, H, W)``, and the
+    ``image`` is a flat ``(G, H, W)`` array, ``in_`` and ``out`` are flat ``(K, H, W)``, and the
     errors are that function's.
 
     Example:
@@ -100,7 +114,7 @@ def bilateralfilter(
 class DenseCRFLoss(nn.Module):
     """rloss's loss, ``-weight * sum(S * K(S)) / N``, of shape ``(1,)``.
 
-    ``forward(images, segmentations, ROIs)`` takes ``(N, 3, H, W)`` images in 0..255,
+    ``forward(images, segmentations, ROIs)`` takes ``(N, G, H, W)`` images in 0..255,
     ``(N, K, H, W)`` probabilities and ``(N, H, W)`` regions of interest. It runs on the
     probabilities' device, and only they get a gradient.
 
@@ -128,7 +142,9 @@ class DenseCRFLoss(nn.Module):
             if not check_number(name, value) > 0:
                 raise ValueError(f"{name} must be positive, got {value}")
         check_factor("scale_factor", scale_factor)
-        if not isinstance(weight, Tensor):
+        if isinstance(weight, Tensor):
+            check_tensor("weight", weight, IMAGE_DTYPES)
+        else:
             check_factor("weight", weight)
         self.weight = weight
         self.sigma_rgb = sigma_rgb
@@ -146,7 +162,7 @@ class DenseCRFLoss(nn.Module):
             or (*images.shape[:1], *images.shape[2:]) != expected
         ):
             raise ValueError(
-                "images, segmentations and ROIs must be (N, 3, H, W), (N, K, H, W) and (N, H, W), "
+                "images, segmentations and ROIs must be (N, G, H, W), (N, K, H, W) and (N, H, W), "
                 f"got {tuple(images.shape)}, {tuple(segmentations.shape)} and {tuple(ROIs.shape)}"
             )
         if images.shape[1] == 0 or segmentations.shape[1] == 0:

@@ -8,7 +8,9 @@ import torch
 from numpy.typing import NDArray
 
 from torchops._checks import check_count, check_integer
-from torchops.compat._densecrf_lattice import as_tensor, checked_sigmas, real_array
+from torchops.compat._densecrf_lattice import as_tensor, real_array
+from torchops.compat._forks import safe_after_fork
+from torchops.compat._numbers import checked_sigmas, padded_sigmas, real_number
 from torchops.crf._labels import logits_from_labels
 
 __all__ = [
@@ -23,6 +25,7 @@ __all__ = [
 _Array = NDArray[np.float32]
 
 
+@safe_after_fork
 def unary_from_labels(
     labels: Any, n_labels: int, gt_prob: float, zero_unsure: bool = True
 ) -> _Array:
@@ -40,7 +43,7 @@ def unary_from_labels(
         array([[0.69, 0.11],
                [0.69, 2.3 ]], dtype=float32)
     """
-    if not 0 < gt_prob < 1:
+    if not 0 < real_number("gt_prob", gt_prob) < 1:
         raise ValueError(f"gt_prob must lie between 0 and 1, got {gt_prob}")
     n_labels = check_count("n_labels", n_labels, 2)
     numbers = np.ravel(labels)
@@ -75,11 +78,11 @@ def unary_from_softmax(sm: Any, scale: float | None = None, clip: float | None =
         raise ValueError(f"sm must have shape (L, *S) with L > 0, got {probabilities.shape}")
     probabilities = probabilities.astype(np.result_type(probabilities, np.float32), copy=False)
     if scale is not None:
-        if not 0 < scale <= 1:
+        if not 0 < real_number("scale", scale) <= 1:
             raise ValueError(f"scale must be above 0 and at most 1, got {scale}")
         probabilities = probabilities * scale + (1 - scale) / len(probabilities)
     if clip is not None:
-        if not clip < 1:
+        if not real_number("clip", clip) < 1:
             raise ValueError(f"clip must be below 1, got {clip}")
         probabilities = probabilities.clip(clip, 1)
     energies = np.negative(np.log(probabilities), dtype=np.float32, order="C")
@@ -120,18 +123,21 @@ def create_pairwise_gaussian(sdims: Any, shape: Sequence[int]) -> _Array:
     """
     if np.ndim(shape) != 1 or len(shape) == 0:
         raise ValueError(f"shape must be a sequence of one or more sizes, got {shape}")
-    sigmas = checked_sigmas("sdims", sdims, len(shape)).numpy()
-    indices = np.indices(shape, dtype=np.float32).reshape(len(shape), -1)
+    sigmas = checked_sigmas("sdims", sdims, len(shape))
+    sizes = [check_count("shape", size, 0) for size in np.asarray(shape, dtype=object)]
+    indices = np.indices(sizes, dtype=np.float32).reshape(len(shape), -1)
     return np.asarray(indices / sigmas[:, None])
 
 
+@safe_after_fork
 def create_pairwise_bilateral(sdims: Any, schan: Any, img: Any, chdim: int = -1) -> _Array:
     """``(axes + channels, N)``: indices over ``sdims``, then ``img``'s channels over ``schan``.
 
-    ``chdim`` is the channel axis, and -1 means that there is none.
+    ``chdim`` is the channel axis, and -1 means that there is none. One number scales every axis or
+    channel. A sequence that is too short leaves the rest unscaled, as in pydensecrf, and warns.
 
     Raises:
-        ValueError: a sigma is not positive, or their number or ``chdim`` does not fit the image.
+        ValueError: a sigma is not positive, there are too many, or ``chdim`` is not an axis.
 
     Example:
         >>> create_pairwise_bilateral(80, 13, torch.zeros(4, 6, 3).numpy(), chdim=2).shape
@@ -145,10 +151,9 @@ def create_pairwise_bilateral(sdims: Any, schan: Any, img: Any, chdim: int = -1)
             f"for shape {tuple(image.shape)}"
         )
     image = image.unsqueeze(0) if chdim == -1 else image.movedim(chdim, 0)
-    if np.size(sdims) not in (1, image.dim() - 1):
-        raise ValueError(
-            f"sdims must have a value for each of img's {image.dim() - 1} spatial axes, got "
-            f"{np.size(sdims)}; chdim=-1 means no channel axis, so pass chdim=2 for (H, W, C)"
-        )
-    colors = image.flatten(1) / checked_sigmas("schan", schan, len(image)).unsqueeze(1)
-    return np.concatenate([create_pairwise_gaussian(sdims, image.shape[1:]), colors.numpy()])
+    channels, *shape = image.shape
+    hint = " chdim=-1 means no channel axis, so pass chdim=2 for (H, W, C)."
+    of_axes = padded_sigmas("sdims", sdims, len(shape), "axes", hint if chdim == -1 else "")
+    of_channels = padded_sigmas("schan", schan, channels, "channels")
+    colors = image.flatten(1) / torch.from_numpy(of_channels[:, None])
+    return np.concatenate([create_pairwise_gaussian(of_axes, shape), colors.numpy()])
