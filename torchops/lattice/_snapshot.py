@@ -64,7 +64,9 @@ class _RefuseOnceChanged:
                 values = leaf.detach().clone()
             self.leaves.append((leaf, None if leaf.is_inference() else leaf._version, values))
 
-    def __call__(self, gradient: Tensor) -> None:
+    def __call__(self, gradient: Tensor | None) -> None:
+        if gradient is None:
+            return
         # Fused optimizers and writes to `.data` go uncounted, so values are compared too. That
         # waits for the device, so only after an earlier backward pass, which a step would follow.
         compares = self.has_run and not (
