@@ -47,7 +47,7 @@ template <class T>
 void spread(const Filter<T>& filter, const Side<T>& side, const PointRows<T>& rows, const T* gain,
             bool reverse, Table<T> table, T* scratch) {
   Table<T> other{scratch, table.groups, table.width};
-  if (filter.topology.dims % 2 == 0) std::swap(table, other);
+  if (blur_ends_in_other(filter.topology.dims)) std::swap(table, other);
   splat(filter.topology, side, rows, gain, table);
   blur(filter.topology, table, other, reverse, filter.scale);
 }

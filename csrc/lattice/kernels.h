@@ -150,9 +150,11 @@ void splat(const Topology& topology, const Side<T>& side, const PointRows<T>& ro
            const Table<T>& table);
 
 // Blurs along each axis in turn, to and fro between the two tables, and multiplies by `scale`.
-// The result is in `table` if D+1 is even, and in `other` if it is odd.
 template <class T>
 void blur(const Topology& topology, Table<T> table, Table<T> other, bool reverse, T scale);
+
+// Whether that leaves the result in `other`, rather than in `table`.
+bool blur_ends_in_other(int dims);
 
 // output = sum of weight * table[corner], divided by its last column if `normalize`. The
 // reciprocal of that goes to `gain`, which is (items, points) or null.

@@ -96,7 +96,8 @@ class Messenger {
       const lattice::Table<T> table{tables.splatted.data(), groups_, width};
       finish_splat(term_.topology, table);
       blur(term_.topology, table, {tables.blurred.data(), groups_, width}, false, term_.scale);
-      if (term_.topology.dims % 2 == 1) std::swap(tables.blurred, tables.splatted);
+      if (!lattice::blur_ends_in_other(term_.topology.dims))
+        std::swap(tables.blurred, tables.splatted);
       if (is_last) tables.splatted = {};  // makes room for the output
     }
   }

@@ -35,7 +35,7 @@ class Messenger {
   void send(const T* rows, T* scratch) const {
     lattice::Table<T> table{table_.data(), groups_, width_};
     lattice::Table<T> other{scratch, groups_, width_};
-    if (term_.topology.dims % 2 == 0) std::swap(table, other);
+    if (lattice::blur_ends_in_other(term_.topology.dims)) std::swap(table, other);
     lattice::splat_rows<T>(term_.topology, {lattice::kPoints, term_.weights}, rows,
                            {term_.sending, factor_batch_}, table);
     lattice::blur(term_.topology, table, other, false, term_.scale);
@@ -105,6 +105,7 @@ bool run(const MeanField<T>& problem) {
   if (!start(step)) return false;
   if (problem.initial) pack(panels, problem.initial, step.rows);
   for (int64_t iteration = 1; iteration <= problem.iterations; ++iteration) {
+    check_interrupt();
     for (const Messenger<T>& messenger : messengers) {
       messenger.send(rows.data(), scratch.data());
     }

@@ -76,6 +76,10 @@ void run_passes(const Topology& topology, const Table<T>& table, Run run) {
 
 }  // namespace
 
+bool blur_ends_in_other(int dims) {
+  return dims % 2 == 0;
+}
+
 template <class T>
 void blur(const Topology& topology, Table<T> table, Table<T> other, bool reverse, T scale) {
   const int dims = topology.dims;

@@ -1,7 +1,6 @@
 // Blur: [1/4, 1/2, 1/4] along each axis, with a thread for each piece of each row. A launch takes
-// several axes: reading the neighbours' neighbours, mostly from cache, costs less than sending the
+// two axes: reading the neighbours' neighbours, mostly from cache, costs less than sending the
 // table to memory and back.
-#include <array>
 #include <utility>
 
 #include "lattice/cuda/piece.h"
@@ -10,7 +9,8 @@ namespace torchops::lattice {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kMostAxes = 3;
+// Two axes read 9 rows where two launches would read 6 and write one more. Three would read 27.
+constexpr int kMostAxes = 2;
 
 // The neighbours along one launch's axes, in the order in which they are blurred.
 struct Axes {
@@ -47,19 +47,21 @@ __global__ void __launch_bounds__(kThreads)
   target[grid.copy() * count + index] = blurred<Count, PerRow>(source, axes, index / PerRow, scale);
 }
 
-// As few as leave the result in the table that kernels.h promises.
-int launch_count(int axes) {
-  const int fewest = ceil_div(axes, kMostAxes);
-  return fewest + (axes - fewest) % 2;
+int launch_count(int dims) {
+  return ceil_div(dims + 1, kMostAxes);
 }
 
 }  // namespace
+
+bool blur_ends_in_other(int dims) {
+  return launch_count(dims) % 2 == 1;
+}
 
 template <class T>
 void blur(const Topology& topology, Table<T> table, Table<T> other, bool reverse, T scale) {
   const int64_t rows = table_rows(topology);
   int done = 0;
-  for (int launches = launch_count(topology.dims + 1); launches > 0; --launches) {
+  for (int launches = launch_count(topology.dims); launches > 0; --launches) {
     const int count = (topology.dims + 1 - done) / launches;
     Axes axes{};
     for (int index = 0; index < count; ++index, ++done) {
@@ -69,10 +71,9 @@ void blur(const Topology& topology, Table<T> table, Table<T> other, bool reverse
     }
     visit_width<T>(table.width, [&]<int Width>() {
       constexpr int kPerRow = kPieces<T, Width>;
-      const std::array kernels{blur_axes<T, kPerRow, 1>, blur_axes<T, kPerRow, 2>,
-                               blur_axes<T, kPerRow, 3>};
+      const auto kernel = count == 2 ? blur_axes<T, kPerRow, 2> : blur_axes<T, kPerRow, 1>;
       const RepeatedGrid grid(rows * kPerRow, kThreads);
-      cuda::launch(kernels[count - 1], grid.times(table.groups, kThreads), grid, axes, rows,
+      cuda::launch(kernel, grid.times(table.groups, kThreads), grid, axes, rows,
                    launches == 1 ? scale : 1, as_pieces(table.values), as_pieces(other.values));
     });
     std::swap(table, other);
