@@ -152,6 +152,11 @@ def is_plain_backward(upstream: Tensor) -> bool:
     return not torch._C._autograd._get_current_graph_task_keep_graph()
 
 
+def change_count(tensor: Tensor) -> int | None:
+    """Autograd's count of the changes made in place, or None where it keeps none."""
+    return None if tensor.is_inference() else tensor._version
+
+
 def refuse_nested_forward_mode() -> None:
     """Opens every `jvp`: torch takes its result for a constant at an outer forward level."""
     stack = _functorch.get_interpreter_stack() or []

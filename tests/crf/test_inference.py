@@ -108,7 +108,7 @@ def test_masked_points_neither_send_nor_receive(device, prebuilt):
     logits, pos = torch.randn(2, 1, 3, 40, device=device).double()
     mask = torch.arange(40, device=device).view(1, 40) < 30
     logits[..., -1] = math.nan
-    kernel = lattice_matrix(pos)[:, :30, :30] if prebuilt else lattice_matrix(pos[..., :30])
+    kernel = lattice_matrix(pos[..., :30])
     source = torchops.Lattice(pos) if prebuilt else pos.masked_fill(~mask, math.nan)
     refined = matrix_mean_field(logits[..., :30], [(kernel, 2)], 10)
     expected = torch.cat([refined, logits[..., 30:].log_softmax(1)], dim=2)

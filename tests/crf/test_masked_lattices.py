@@ -90,10 +90,10 @@ class OperatorNames(TorchDispatchMode):
         return operator(*args, **(kwargs or {}))
 
 
-def test_the_lattices_own_mask_needs_no_build_and_no_wait(logits, pos):
+def test_the_lattices_own_mask_needs_no_build(logits, pos):
     mask = first(30, like=pos)
     lattice = torchops.Lattice(pos, mask=mask)
     with OperatorNames() as called:
         refined(logits, lattice, mask)
     assert "torchops::lattice_filter" in called.names
-    assert called.names.isdisjoint({"torchops::lattice_build", "aten::_local_scalar_dense"})
+    assert "torchops::lattice_build" not in called.names

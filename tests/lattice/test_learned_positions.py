@@ -56,6 +56,26 @@ def test_a_step_makes_the_lattice_stale(data, parameter, route, step):
     assert torch.equal(parameter.grad, before)
 
 
+@pytest.mark.parametrize("step", STEPS.values(), ids=STEPS)
+def test_a_step_before_the_first_backward(data, parameter, step):
+    lattice = torchops.Lattice(parameter * 2)
+    parameter.grad = torch.ones_like(parameter)
+    step(parameter)
+    with pytest.raises(RuntimeError, match="changed in place"):
+        lattice.filter(data).sum().backward()
+
+
+@pytest.mark.parametrize("freed_first", [False, True])
+def test_a_parameter_whose_memory_is_freed_as_by_fsdp(data, parameter, freed_first):
+    pos = parameter + 1
+    expected = plain_gradient(data, pos, pos)
+    if freed_first:
+        parameter.untyped_storage().resize_(0)
+    lattice = torchops.Lattice(pos)
+    parameter.untyped_storage().resize_(0)
+    assert_close(torch.autograd.grad(lattice.filter(data).sum(), pos)[0], expected)
+
+
 @pytest.mark.parametrize("pos_grad", ["exact", "smooth"])
 def test_queries_that_changed_before_the_first_backward(data, parameter, pos_grad):
     lattice = torchops.Lattice(data, query=parameter, pos_grad=pos_grad)

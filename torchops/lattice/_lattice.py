@@ -10,7 +10,7 @@ from torchops._checks import check_choice, check_flag
 from torchops._dtypes import compute_dtype
 from torchops.lattice import _arguments, _autograd, _geometry, _operators
 from torchops.lattice._route import FilterCall, Structure
-from torchops.lattice._snapshot import change_count, cut_off, snapshot_of
+from torchops.lattice._snapshot import cut_off, snapshot_of
 
 POS_GRAD_CHOICES = ("exact", "smooth")
 
@@ -108,7 +108,6 @@ class Lattice:
     _pos: Tensor | None
     _query: Tensor | None
     _masks: list[Tensor] | None = None
-    _given_mask: tuple[Tensor, int] | None = None  # with its count of changes at the build
 
     def __init__(
         self,
@@ -123,8 +122,6 @@ class Lattice:
         items = self._structure.ranks.shape[0]
         self._pos = _expand(snapshot_of("pos", pos), items)
         self._query = None if query is None else _expand(snapshot_of("query", query), items)
-        if mask is not None and (count := change_count(mask)) is not None:
-            self._given_mask = mask, count
 
     def __copy__(self) -> "Lattice":
         twin = object.__new__(type(self))
@@ -177,10 +174,6 @@ class Lattice:
 
     def _within(self, mask: Tensor) -> "Lattice":
         """This lattice if it has no point outside `mask`, or else a new one without them."""
-        if self._given_mask is not None:
-            given, count = self._given_mask
-            if mask is given and change_count(mask) == count:
-                return self  # known without waiting for the device
         present = _geometry.presence(self._structure.weights)[:, 0]
         outside = present & ~mask
         if _library.is_concrete(outside) and not outside.any():

@@ -18,13 +18,6 @@ _MAX_COPIES = 4
 _SMALL_TENSOR = 2**16
 
 
-def change_count(tensor: Tensor) -> int | None:
-    """Autograd's count of the changes made in place, or None where it keeps none."""
-    if torch.compiler.is_compiling() or _library.is_transformed() or tensor.is_inference():
-        return None
-    return tensor._version
-
-
 def _nearest_leaves(tensor: Tensor) -> list[Tensor]:
     """The tensors that a gradient of `tensor` ends in."""
     if tensor.grad_fn is None:
@@ -41,11 +34,18 @@ def _nearest_leaves(tensor: Tensor) -> list[Tensor]:
     return [node.variable for node in nodes if hasattr(node, "variable")]
 
 
+def _is_readable(leaf: Tensor) -> bool:
+    """FSDP frees a parameter's memory between its uses."""
+    is_plain = type(leaf) in (Tensor, torch.nn.Parameter) and leaf.layout == torch.strided
+    return is_plain and leaf.untyped_storage().nbytes() > 0
+
+
 def _has_values(leaf: Tensor, values: Tensor) -> bool:
     if leaf.shape != values.shape:
         return False
+    current = leaf.detach().to(values)
     # A masked position may be NaN.
-    return torch.allclose(leaf.detach().to(values), values, rtol=0, atol=0, equal_nan=True)
+    return current.equal(values) or current.allclose(values, rtol=0, atol=0, equal_nan=True)
 
 
 class _RefuseOnceChanged:
@@ -53,30 +53,26 @@ class _RefuseOnceChanged:
 
     def __init__(self, name: str, given: Tensor, snapshot: Tensor) -> None:
         self.name = name
-        self.has_run = False
         self.leaves: list[tuple[Tensor, int | None, Tensor | None]] = []
         largest = max(4 * given.numel(), _SMALL_TENSOR)
         for index, leaf in enumerate(_nearest_leaves(given)):
             values = None
             if leaf is given:
                 values = snapshot.detach()
-            elif index < _MAX_COPIES and leaf.numel() <= largest and not leaf.is_sparse:
+            elif index < _MAX_COPIES and leaf.numel() <= largest and _is_readable(leaf):
                 values = leaf.detach().clone()
-            self.leaves.append((leaf, None if leaf.is_inference() else leaf._version, values))
+            self.leaves.append((leaf, _library.change_count(leaf), values))
 
     def __call__(self, gradient: Tensor | None) -> None:
         if gradient is None:
             return
-        # Fused optimizers and writes to `.data` go uncounted, so values are compared too. That
-        # waits for the device, so only after an earlier backward pass, which a step would follow.
-        compares = self.has_run and not (
-            gradient.is_cuda and torch.cuda.is_current_stream_capturing()
-        )
-        self.has_run = True
+        can_wait = not (gradient.is_cuda and torch.cuda.is_current_stream_capturing())
         for leaf, count, values in self.leaves:
-            changed = count is not None and leaf._version != count
-            if values is not None and (changed or compares):
+            # Fused optimizers and writes to `.data` go uncounted, so values are the better witness.
+            if values is not None and can_wait and _is_readable(leaf):
                 changed = not _has_values(leaf, values)
+            else:
+                changed = _library.change_count(leaf) != count
             if changed:
                 raise RuntimeError(
                     f"this Lattice's {self.name}, or a tensor that it was computed from, has "
