@@ -23,6 +23,11 @@ def check_tensor(name: str, value: object, dtypes: Sequence[torch.dtype] = FLOAT
         raise TypeError(f"{name} must have dtype {expected}, got {value.dtype}")
 
 
+def check_result_dtype(dtype: object) -> None:
+    if dtype is not None and dtype not in FLOAT_DTYPES:
+        raise TypeError(f"dtype must be None, float32, float64, float16 or bfloat16, got {dtype!r}")
+
+
 def check_device(name: str, value: Tensor, other_name: str, device: torch.device) -> None:
     if value.device != device:
         raise ValueError(f"{name} must be on {other_name}'s device, {device}, got {value.device}")

@@ -143,7 +143,7 @@ def test_half_precision_does_not_drift_over_many_chunks(device, multiplying, dty
     tensors["input"] += 2  # so that the sums grow
     options = {"reduction": reduction, "chunk_size": 2}
     actual = value_and_gradients(torchops.linear_cross_entropy, tensors, **options)
-    assert {result.dtype for result in actual.values()} == {dtype}
+    assert [result.dtype for result in actual.values()] == [torch.float32, dtype, dtype, dtype]
     assert max(relative_errors(actual, exact(tensors, **options)).values()) < torch.finfo(dtype).eps
 
 

@@ -78,9 +78,10 @@ def test_long_rows_are_rounded_once(sharded, dtype, inplace):
     options = {"reduction": "none", "ignore_index": 255, "inplace_backward": inplace}
     value, (gradient,) = sharded((5000, 2001), logits, labels.short(), **options)
     expected, (of_logits,) = value_and_gradients(whole_loss, logits.double(), labels, **options)
-    assert value.dtype == gradient.dtype == dtype
+    assert gradient.dtype == dtype
+    assert_close(value, expected.float())
     tolerance = {"rtol": max(torch.finfo(dtype).eps, 1e-5), "atol": 1e-6, "check_dtype": False}
-    assert_close((value, gradient), (expected, of_logits), **tolerance)
+    assert_close(gradient, of_logits, **tolerance)
 
 
 @pytest.mark.parametrize("sizes", [(1, 3), (2, 2), (4, 0), (1, 1, 2), (0, 3, 1)], ids=str)

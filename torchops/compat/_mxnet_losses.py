@@ -16,6 +16,7 @@ from torchops._checks import (
     check_factor,
     check_tensor,
 )
+from torchops._dtypes import compute_dtype
 from torchops.logits._cross_entropy import cross_entropy
 
 _LARGEST_ROW_LOSS = -math.log(1e-8)
@@ -89,13 +90,16 @@ def softmax_cross_entropy(data: Tensor, label: Tensor) -> Tensor:
     # Cast as it is, NaN would become class 0 on ARM.
     indices = label.nan_to_num(-1, -1, -1).long()
     try:
-        losses = cross_entropy(data, indices, ignore_index=_NO_LABEL, reduction="none")
+        losses = cross_entropy(
+            data, indices, ignore_index=_NO_LABEL, reduction="none", dtype=compute_dtype(data)
+        )
     except IndexError as error:
         message = str(error).replace("target", "label").partition(", or ignore_index")[0]
         hint = "; NaN and infinity count as -1" if label.is_floating_point() else ""
         raise IndexError(message + hint) from None
     capped: Tensor = _library.apply(_CapValue, losses)
-    return capped.sum(0, keepdim=True)
+    total = capped.sum(0, keepdim=True)
+    return total if total.dtype == data.dtype or _library.autocasts(data) else total.to(data.dtype)
 
 
 class TorchCriterion(nn.Module):

@@ -9,6 +9,7 @@ from torchops._dtypes import compute_dtype
 
 REDUCTIONS = ("none", "mean", "sum")
 NONE, MEAN, SUM = range(3)
+HALF_DTYPES = (torch.float16, torch.bfloat16)
 
 
 class LossOptions(NamedTuple):
@@ -22,6 +23,13 @@ class LossOptions(NamedTuple):
 
 def result_dtype(input: Tensor, widen: bool) -> torch.dtype:
     return compute_dtype(input) if widen else input.dtype
+
+
+def cast_for_result(input: Tensor, dtype: torch.dtype) -> tuple[Tensor, bool]:
+    """The input and the `widen` that give a result in `dtype`. Kernels widen without a copy."""
+    if dtype == torch.float32 and input.dtype in HALF_DTYPES:
+        return input, True
+    return input.to(dtype), False
 
 
 def class_axis(input: Tensor) -> int:

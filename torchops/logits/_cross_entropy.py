@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from torchops import _library
-from torchops._checks import check_flag
+from torchops._checks import check_flag, check_result_dtype
 from torchops._dtypes import compute_dtype
 from torchops.logits import _functions, _operators
-from torchops.logits._conventions import LossOptions, class_axis
+from torchops.logits._conventions import LossOptions, cast_for_result, class_axis
 from torchops.logits._loss_checks import (
     check_ignore_index,
     check_input_and_target,
@@ -31,6 +32,7 @@ def cross_entropy(
     softcap: float | None = None,
     logit_scale: float = 1.0,
     inplace_backward: bool = False,
+    dtype: torch.dtype | None = None,
 ) -> Tensor:
     """A fused drop-in for :func:`torch.nn.functional.cross_entropy`.
 
@@ -52,10 +54,12 @@ def cross_entropy(
         inplace_backward: lets backward write the gradient over ``input``. Autograd raises if it
             needs the logits after that, but your own code would read the gradient. It is ignored
             where it is unsafe, as for leaves, ``retain_graph``, checkpointing and compiled code.
+        dtype: the result's dtype, to which ``input`` is cast first. Half types reach float32
+            without a copy.
 
     Returns:
-        One number, or for ``"none"`` one a row: ``()``, ``(N,)`` or ``(N, *S)``. It has the
-        input's dtype; under autocast, half types give float32.
+        One number, or for ``"none"`` one a row: ``()``, ``(N,)`` or ``(N, *S)``. Its dtype is
+        ``dtype``, or else the input's; under autocast, half types then give float32.
 
     Raises:
         TypeError: an argument has the wrong type or dtype.
@@ -75,11 +79,16 @@ def cross_entropy(
         target = target[0]
     check_input_and_target(input, target)
     check_ignore_index(options.ignore_index, target)
+    if dtype is None:
+        widen = _library.autocasts(input)
+    else:
+        check_result_dtype(dtype)
+        input, widen = cast_for_result(input, dtype)
     if weight is not None:
         check_weight(weight, input, input.shape[class_axis(input)])
         weight = weight.to(compute_dtype(input))
 
-    inputs = (input, target, weight, *options, _library.autocasts(input))
+    inputs = (input, target, weight, *options, widen)
     if not _library.needs_function(input, target, weight):
         results = _library.run_below_autograd(_operators.cross_entropy, *inputs)
     elif inplace_backward and _library.may_overwrite_in_backward(input, target, weight):
@@ -131,6 +140,8 @@ class CrossEntropyLoss(LossModule):
         tensor(1.3863)
     """
 
+    dtype: torch.dtype | None = None  # for pickles that have none
+
     def __init__(
         self,
         weight: Tensor | None = None,
@@ -142,15 +153,21 @@ class CrossEntropyLoss(LossModule):
         softcap: float | None = None,
         logit_scale: float = 1.0,
         inplace_backward: bool = False,
+        dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(
             weight, ignore_index, reduction, label_smoothing, z_loss, softcap, logit_scale
         )
         check_flag("inplace_backward", inplace_backward)
+        check_result_dtype(dtype)
         self.inplace_backward = inplace_backward
+        self.dtype = dtype
 
     def _options(self) -> dict[str, Any]:
-        return {**super()._options(), "inplace_backward": self.inplace_backward}
+        options = super()._options()
+        options["inplace_backward"] = self.inplace_backward
+        options["dtype"] = self.dtype
+        return options
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         return cross_entropy(input, target, self.weight, **self._options())

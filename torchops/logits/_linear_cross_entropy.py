@@ -54,8 +54,7 @@ def linear_cross_entropy(
         chunk_size: rows at a time. By default their logits take about ``2 * V * H`` bytes.
 
     Returns:
-        One number, or ``(...)`` for ``"none"``. It has the input's dtype; under autocast, half
-        types give float32.
+        One number, or ``(...)`` for ``"none"``. It is float32, or float64 for a float64 input.
 
     Raises:
         TypeError: an argument has the wrong type or dtype.
@@ -89,7 +88,7 @@ def linear_cross_entropy(
         loss = _rows_or_sum(operands, options._replace(reduction=SUM), dtype, chunk_size)
     if options.reduction == MEAN:
         loss = _mean(loss, target, weight, options.ignore_index)
-    return loss if _library.autocasts(input) else loss.to(input.dtype)
+    return loss
 
 
 def _rows_or_sum(

@@ -6,10 +6,15 @@ import torch
 from torch import Tensor, nn
 
 from torchops import _library
-from torchops._checks import FLOAT_DTYPES, check_choice, check_flag, check_integer, check_tensor
+from torchops._checks import (
+    check_choice,
+    check_flag,
+    check_integer,
+    check_result_dtype,
+    check_tensor,
+)
 from torchops.logits import _functions, _operators
-
-_HALF_DTYPES = (torch.float16, torch.bfloat16)
+from torchops.logits._conventions import HALF_DTYPES, cast_for_result
 
 
 def softmax(input: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
@@ -48,15 +53,13 @@ def log_softmax(input: Tensor, dim: int, dtype: torch.dtype | None = None) -> Te
 
 
 def _softmax(input: Tensor, dim: int, dtype: torch.dtype | None, log: bool) -> Tensor:
-    if dtype is not None and dtype not in FLOAT_DTYPES:
-        raise TypeError(f"dtype must be None, float32, float64, float16 or bfloat16, got {dtype!r}")
     widen = False
     if isinstance(input, Tensor):
-        if input.dtype in _HALF_DTYPES:
-            autocasts = dtype is None and input.is_cuda and torch.is_autocast_enabled("cuda")
-            widen = autocasts or dtype == torch.float32
-        if dtype is not None and not widen:
-            input = input.to(dtype)
+        if dtype is not None:
+            check_result_dtype(dtype)
+            input, widen = cast_for_result(input, dtype)
+        elif input.dtype in HALF_DTYPES:
+            widen = input.is_cuda and torch.is_autocast_enabled("cuda")
     axis = _checked_axis(input, dim)
     inputs = (input if input.dim() else input[None], axis, log, widen)
     if _library.needs_function(input):

@@ -9,14 +9,7 @@ from torch import Tensor
 from torchops import _library
 from torchops._checks import check_device, check_flag, check_tensor
 from torchops._dtypes import compute_dtype
-from torchops.logits._conventions import (
-    MEAN,
-    NONE,
-    LossOptions,
-    bad_label,
-    divide_or_zero,
-    result_dtype,
-)
+from torchops.logits._conventions import MEAN, NONE, LossOptions, bad_label, divide_or_zero
 from torchops.logits._loss_checks import check_ignore_index, check_target, checked_options
 from torchops.logits._ranks import Ranks
 from torchops.logits._sharded import Shard, ShardedCrossEntropy
@@ -54,8 +47,7 @@ def vocab_parallel_cross_entropy(
             The options after it are those of :func:`cross_entropy`.
 
     Returns:
-        One number, or ``(...)`` for ``"none"``. It has the input's dtype; under autocast, half
-        types give float32.
+        One number, or ``(...)`` for ``"none"``. It is float32, or float64 for a float64 input.
 
     Raises:
         TypeError: an argument has the wrong type or dtype.
@@ -106,7 +98,7 @@ def _loss(
     if options.reduction == MEAN:
         divisor = target_weight.sum() if has_labels else loss.new_full((), len(logits))
         loss = divide_or_zero(loss, divisor)
-    result: Tensor = loss.to(result_dtype(input, _library.autocasts(input)))
+    result: Tensor = loss
     return result
 
 
