@@ -132,6 +132,14 @@ def _may_overlap_itself(tensor: Tensor) -> bool:
     return False
 
 
+def is_plain_tensor(tensor: Tensor) -> bool:
+    """Whether it is dense, and of no class that may change what operators do, as DTensor does."""
+    kind = type(tensor)
+    if kind is torch.nn.Parameter or kind is Tensor:
+        return tensor.layout == torch.strided
+    return kind.__module__.startswith("torch._subclasses.")  # stand-ins, while torch traces
+
+
 def is_concrete(tensor: Tensor) -> bool:
     """Whether reading the tensor's value is possible, and leaves no constant in a traced graph."""
     if torch.compiler.is_compiling() or is_transformed() or torch.jit.is_tracing():

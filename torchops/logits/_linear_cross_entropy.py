@@ -2,6 +2,7 @@
 
 import math
 import sys
+import warnings
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torchops import _library
 from torchops._checks import check_count, check_device, check_flag, check_tensor
 from torchops._dtypes import compute_dtype
 from torchops.logits._conventions import MEAN, NONE, SUM, LossOptions, divide_or_zero, label_weights
+from torchops.logits._cross_entropy import cross_entropy
 from torchops.logits._linear_chunks import Operands
 from torchops.logits._linear_functions import LinearCrossEntropy, linear_loss, unchunked_loss
 from torchops.logits._loss_checks import (
@@ -20,6 +22,11 @@ from torchops.logits._loss_checks import (
     checked_options,
 )
 from torchops.logits._loss_module import LossModule
+
+_HOLDS_ALL_LOGITS = (
+    "LinearCrossEntropyLoss cannot fuse a `linear` that has hooks, a forward of its own or a "
+    "special kind of weight, so it calls that layer and holds all the logits in memory"
+)
 
 
 def linear_cross_entropy(
@@ -82,8 +89,7 @@ def linear_cross_entropy(
     target = target.reshape(rows, *target.shape[len(row_shape) :])
     operands = Operands(input.reshape(rows, features), linear_weight, linear_bias, target, weight)
     if options.reduction == NONE:
-        # FSDP loses its hook on a view that is changed in place.
-        loss = _rows_or_sum(operands, options, dtype, chunk_size).view(row_shape).clone()
+        loss = _in_shape(_rows_or_sum(operands, options, dtype, chunk_size), row_shape)
     else:
         loss = _rows_or_sum(operands, options._replace(reduction=SUM), dtype, chunk_size)
     if options.reduction == MEAN:
@@ -105,6 +111,11 @@ def _rows_or_sum(
         results = _library.run_below_autograd(linear_loss, *inputs)
     loss: Tensor = results[0]
     return loss
+
+
+def _in_shape(losses: Tensor, row_shape: torch.Size) -> Tensor:
+    # FSDP loses its hook on a view that is changed in place.
+    return losses.view(row_shape).clone()
 
 
 def _mean(total: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int) -> Tensor:
@@ -150,13 +161,23 @@ def _check_layer(input: Tensor, linear_weight: Tensor, linear_bias: Tensor | Non
     return _product_dtype(input)
 
 
+def _is_plain_linear(layer: nn.Module) -> bool:
+    """Whether calling it is `F.linear` of its `weight` and `bias`, and nothing else."""
+    kind = type(layer)
+    is_inherited = kind.forward is nn.Linear.forward and kind.__call__ is nn.Module.__call__
+    return is_inherited and _library.calls_only_forward((layer,))
+
+
 class LinearCrossEntropyLoss(LossModule):
     """An output layer and its loss: :func:`linear_cross_entropy` as a Module.
 
     It takes that function's options, and ``forward(input, target)`` has its shapes and errors.
     ``.linear`` is an :class:`torch.nn.Linear`: tie its weight to an embedding, or call it for the
-    logits. The loss reads its parameters without calling it. ``weight``, the class weights, is a
-    buffer.
+    logits. ``weight``, the class weights, is a buffer.
+
+    The result is always the loss of ``.linear(input)``. If that call is more than a product, as
+    with hooks, pruning or an adapter, it is made: then all the logits are held, and a warning says
+    so once.
 
     Example:
         >>> embedding = torch.nn.Embedding(1000, 32)
@@ -166,6 +187,8 @@ class LinearCrossEntropyLoss(LossModule):
         >>> head(embedding(tokens[:, :-1]), tokens[:, 1:]).shape
         torch.Size([2, 16])
     """
+
+    _has_warned = False
 
     def __init__(
         self,
@@ -200,14 +223,35 @@ class LinearCrossEntropyLoss(LossModule):
         return {**super()._options(), "chunk_size": self.chunk_size}
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        return linear_cross_entropy(
-            input,
-            self.linear.weight,
-            target,
-            linear_bias=self.linear.bias,
-            weight=self.weight,
-            **self._options(),
+        linear = self.linear
+        if _is_plain_linear(linear):
+            # Read once: a parametrization is computed at each read, and may have a state.
+            linear_weight, bias = linear.weight, linear.bias
+            if _library.is_plain_tensor(linear_weight) and (
+                bias is None or _library.is_plain_tensor(bias)
+            ):
+                options = self._options()
+                return linear_cross_entropy(
+                    input, linear_weight, target, linear_bias=bias, weight=self.weight, **options
+                )
+        return self._loss_of_logits(linear(input), target)
+
+    def _loss_of_logits(self, logits: Tensor, target: Tensor) -> Tensor:
+        check_tensor("linear's result", logits)
+        row_shape, classes = logits.shape[:-1], logits.shape[-1]
+        check_target(target, logits, row_shape, logits.shape)
+        if not self._has_warned and not torch.compiler.is_compiling():
+            self._has_warned = True
+            warnings.warn(_HOLDS_ALL_LOGITS, RuntimeWarning, stacklevel=2)
+        rows = math.prod(row_shape)
+        loss = cross_entropy(
+            logits.reshape(rows, classes),
+            target.reshape(rows, *target.shape[len(row_shape) :]),
+            self.weight,
+            dtype=compute_dtype(logits),
+            **super()._options(),
         )
+        return _in_shape(loss, row_shape) if self.reduction == "none" else loss
 
     def extra_repr(self) -> str:
         return self._describe_options(linear_cross_entropy)
