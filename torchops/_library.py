@@ -18,6 +18,8 @@ from torchops import _native
 
 FunctionClass = TypeVar("FunctionClass", bound=type[torch.autograd.Function])
 
+_PRODUCTS = ("MmBackward0", "BmmBackward0", "AddmmBackward0")
+
 _library = torch.library.Library("torchops", "DEF")
 _warned_devices: set[str] = set()
 _functions_awaiting_dynamo: list[type[torch.autograd.Function]] = []
@@ -117,13 +119,33 @@ def may_overwrite_in_backward(tensor: Tensor, *others: Tensor | None) -> bool:
         return False
     if torch._C._autograd._top_saved_tensors_default_hooks(True) is not None:
         return False
-    memory = tensor.untyped_storage().data_ptr()
-    if any(other is not None and other.untyped_storage().data_ptr() == memory for other in others):
+    memory = tensor.untyped_storage()
+    for other in others:
+        if other is not None and other.untyped_storage().data_ptr() == memory.data_ptr():
+            return False
+    return _owns_its_memory(tensor, memory) and not _may_overlap_itself(tensor)
+
+
+def _owns_its_memory(tensor: Tensor, memory: torch.UntypedStorage) -> bool:
+    """Whether no other tensor shares it unseen, as one can through `detach` or `unsafe_chunk`."""
+    if not memory.resizable():  # borrowed, as from NumPy or DLPack
         return False
-    return not _may_overlap_itself(tensor)
+    base = tensor if tensor._base is None else tensor._base
+    # `memory` itself is a holder, and so are the tensor and its base.
+    if torch._C._storage_Use_Count(memory._cdata) <= (2 if base is tensor else 3):
+        return True
+    # Other holders are known to be harmless in two cases, unless it was written in place since:
+    # a result that its operator saved, and a product, of which `F.linear` itself returns a view.
+    maker: Any = base.grad_fn
+    if maker.name() == "UnsafeViewBackward0":  # how matmul gives its result a shape
+        maker = maker.next_functions[0][0]
+    is_product = base is not tensor and maker.name() in _PRODUCTS
+    return base._version == 0 and (is_product or hasattr(base.grad_fn, "_raw_saved_result"))
 
 
 def _may_overlap_itself(tensor: Tensor) -> bool:
+    if tensor.is_contiguous():
+        return False
     reach = 0
     for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
         if size > 1 and stride <= reach:

@@ -1,6 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -63,6 +64,77 @@ def test_ignored_for_memory_that_is_not_its_own(leaf, labels, make_logits):
     expected = torch.autograd.grad(F.cross_entropy(make_logits(leaf), labels), leaf)
     assert_close(torch.autograd.grad(overwriting(logits, labels), leaf), expected)
     assert torch.equal(logits, before)
+
+
+class Aliasing(torch.autograd.Function):
+    """Returns `alias(input)`, and passes the gradient on."""
+
+    @staticmethod
+    def forward(ctx, input, alias):
+        return alias(input)
+
+    @staticmethod
+    def backward(ctx, upstream):
+        return upstream, None
+
+
+def with_swapped_data(tensor):
+    result = tensor.clone()
+    result.data = tensor.data
+    return result
+
+
+UNTRACKED_ALIASES = {
+    "unsafe_chunk": lambda x: x.unsafe_chunk(1)[0],
+    "unsafe_split_with_sizes": lambda x: x.unsafe_split_with_sizes([6])[0],
+    "_unsafe_view": lambda x: torch.ops.aten._unsafe_view(x, (6, 5)),
+    "detach": lambda x: Aliasing.apply(x, Tensor.detach),
+    "data": lambda x: Aliasing.apply(x, lambda x: x.data),
+    "dlpack": lambda x: Aliasing.apply(x, lambda x: torch.from_dlpack(x.detach())),
+    "changed_in_place": lambda x: Aliasing.apply(x, lambda x: x.data).mul_(1),
+    "swapped_data": with_swapped_data,
+}
+
+
+@pytest.mark.parametrize("viewed", [False, True])
+@pytest.mark.parametrize("name", UNTRACKED_ALIASES)
+def test_a_parameter_is_safe_behind_an_alias_that_is_no_view(leaf, labels, name, viewed):
+    before = leaf.detach().clone().requires_grad_()
+    logits = UNTRACKED_ALIASES[name](leaf)
+    overwriting(logits.view(6, 5) if viewed else logits, labels).backward()
+    F.cross_entropy(before, labels).backward()
+    assert torch.equal(leaf, before)
+    assert_close(leaf.grad, before.grad)
+
+
+def test_a_saved_result_is_safe_behind_an_alias_with_its_own_version(leaf, labels):
+    expected = torch.autograd.grad(F.cross_entropy(leaf.exp(), labels), leaf)
+    loss = overwriting(leaf.exp().unsafe_chunk(1)[0], labels)
+    assert_close(torch.autograd.grad(loss, leaf), expected)
+
+
+@pytest.mark.parametrize(
+    "head",
+    [
+        lambda x, weight: F.linear(x, weight),
+        lambda x, weight: F.linear(x, weight, weight[0]),
+        lambda x, weight: F.linear(x, weight).div_(2),
+        lambda x, weight: Aliasing.apply(x, Tensor.clone),
+    ],
+    ids=["linear", "with_bias", "scaled_in_place", "function"],
+)
+def test_the_logits_of_usual_heads_are_overwritten(leaf, labels, head):
+    logits = head(leaf.view(2, 3, 5), leaf.new_ones(5, 5))
+    before = logits.clone()
+    overwriting(logits.view(6, 5), labels).backward()
+    assert not torch.equal(logits, before)
+
+
+def test_a_product_is_overwritten_through_any_number_of_views(leaf, labels):
+    logits = leaf.view(2, 3, 5) @ leaf.new_ones(5, 5)
+    before = logits.clone()
+    torchops.ScaledCriterion(overwriting, 2)(logits.view(6, 5), labels).backward()
+    assert not torch.equal(logits, before)
 
 
 def test_ignored_where_the_target_shares_the_memory(leaf):

@@ -199,6 +199,17 @@ def test_the_logits_are_overwritten_only_on_request(ranks_of_size):
     assert ranks_of_size(2).run(memory_reused, False) == [(False, True)] * 2
 
 
+def parameter_survives(rank):
+    parameter = torch.nn.Parameter(torch.ones(2, 3, 6))
+    logits = parameter.unsafe_chunk(1)[0]
+    torchops.vocab_parallel_cross_entropy(logits, LABELS, inplace_backward=True).backward()
+    return bool((parameter == 1).all())
+
+
+def test_a_parameter_behind_an_untracked_alias_is_not_overwritten(ranks_of_size):
+    assert ranks_of_size(2).run(parameter_survives) == [True] * 2
+
+
 def differentiate_further(rank, how):
     def loss(logits):
         return torchops.vocab_parallel_cross_entropy(logits, LABELS)

@@ -86,10 +86,13 @@ def _loss(
     elif len(weight) != classes:
         weight = weight.narrow(0, shard.first_class, classes)
     weight = weight.to(compute_dtype(input))
+    # Asked first, since a view of our own would count as one more holder of the memory.
+    may_overwrite = inplace_backward and _library.may_overwrite_in_backward(input, target, weight)
     logits = input.reshape(row_shape.numel(), classes)
+    if inplace_backward and logits.data_ptr() != input.data_ptr():
+        may_overwrite = _library.may_overwrite_in_backward(logits, target, weight)
     has_labels = not target.is_floating_point()
     target = target.reshape(-1).long() if has_labels else target.reshape(logits.shape)
-    may_overwrite = inplace_backward and _library.may_overwrite_in_backward(logits, target, weight)
 
     loss, target_weight = _library.apply(
         ShardedCrossEntropy, logits, target, weight, options, shard, may_overwrite
