@@ -1,7 +1,8 @@
 """Fine-tunes distilgpt2 for a few steps with its own loss, then with linear_cross_entropy.
 
 Needs `pip install transformers`, and downloads the model from Hugging Face. The text is your own
-file, or else Python's language reference, which comes with Python.
+file, or else Python's language reference, which comes with Python. A model whose loss is more than
+one linear layer and a cross-entropy is refused.
 """
 
 import argparse
@@ -15,6 +16,7 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer, logging
 
@@ -33,6 +35,32 @@ def linear_loss(model: nn.Module, tokens: Tensor) -> Tensor:
     )
 
 
+@torch.no_grad()
+def refusal(model: nn.Module, tokens: Tensor) -> str | None:
+    """Why `linear_loss` would not be this model's own loss, if it would not."""
+    head = model.get_output_embeddings()
+    if type(head) is not nn.Linear:
+        return f"its output layer is a {type(head).__name__}, not a plain nn.Linear"
+    torch.manual_seed(0)  # the same dropout in both runs
+    own = model(tokens, labels=tokens, use_cache=False)
+    torch.manual_seed(0)
+    hidden = getattr(model.base_model(tokens, use_cache=False), "last_hidden_state", None)
+    if hidden is None or hidden.shape[-1] != head.in_features:
+        return "its output layer does not read the base model's last hidden state"
+    logits = F.linear(hidden, head.weight, head.bias).float()
+    # Exactly, since a cap hardly changes small logits, and they may grow in training.
+    if not torch.equal(own.logits.float(), logits):
+        return "its logits are not one product: it caps or scales them, or has more layers"
+    plain = F.cross_entropy(logits[:, :-1].flatten(0, 1), tokens[:, 1:].flatten())
+    if not torch.isclose(own.loss.float(), plain, rtol=1e-5):
+        return "its loss is not the plain cross-entropy of the next token"
+    return None
+
+
+class UnsupportedModel(Exception):
+    pass
+
+
 LOSSES = {"its own": own_loss, "torchops": linear_loss}
 
 
@@ -49,6 +77,9 @@ def train(loss_name: str, model_name: str, batches: list) -> tuple[list[float], 
     logging.disable_progress_bar()
     device = "cuda" if torch.cuda.is_available() else "cpu"
     model = AutoModelForCausalLM.from_pretrained(model_name).to(device).train()
+    # A few tokens are enough, and add nothing to the peak memory.
+    if reason := refusal(model, torch.tensor([batches[0][0][:16]], device=device)):
+        raise UnsupportedModel(f"linear_cross_entropy would get {model_name} wrong: {reason}")
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5, fused=True)
     torch.manual_seed(0)  # the same dropout for both losses
     curve, seconds = [], []
@@ -88,7 +119,11 @@ def main() -> None:
     for name in LOSSES:
         # A process each, so that each has its own peak.
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            curve, seconds, peak = process.submit(train, name, arguments.model, batches).result()
+            run = process.submit(train, name, arguments.model, batches)
+            try:
+                curve, seconds, peak = run.result()
+            except UnsupportedModel as error:
+                parser.error(str(error))
         print(f"{name:10}{seconds:10.2f}{peak:10.0f}  ", *(f"{loss:.4f}" for loss in curve))
 
 
