@@ -16,13 +16,13 @@ from torch.autograd import forward_ad
 
 from torchops import _native
 
-FunctionClass = TypeVar("FunctionClass", bound=type[torch.autograd.Function])
+Traced = TypeVar("Traced", bound=Callable[..., Any])
 
 _PRODUCTS = ("MmBackward0", "BmmBackward0", "AddmmBackward0")
 
 _library = torch.library.Library("torchops", "DEF")
 _warned_devices: set[str] = set()
-_functions_awaiting_dynamo: list[type[torch.autograd.Function]] = []
+_functions_awaiting_dynamo: list[Callable[..., Any]] = []
 
 
 def define(
@@ -87,6 +87,13 @@ def apply(function: Any, *inputs: Any) -> Any:
         return function.apply(*inputs)
     base: Any = super(torch.autograd.Function, function)
     return base.apply(*unwrap_dead_wrappers(inputs))
+
+
+def plain_apply(function: Any) -> Callable[..., Tensor]:
+    """`function.apply` with none of its Python, for many calls outside `torch.func` and Dynamo."""
+    base: Any = super(torch.autograd.Function, function)
+    apply: Callable[..., Tensor] = base.apply
+    return apply
 
 
 def run_below_autograd(operator: Any, *inputs: Any) -> Any:
@@ -162,6 +169,10 @@ def is_plain_tensor(tensor: Tensor) -> bool:
     return kind.__module__.startswith("torch._subclasses.")  # stand-ins, while torch traces
 
 
+def is_view(tensor: Tensor) -> bool:
+    return tensor._base is not None
+
+
 def is_concrete(tensor: Tensor) -> bool:
     """Whether reading the tensor's value is possible, and leaves no constant in a traced graph."""
     if torch.compiler.is_compiling() or is_transformed() or torch.jit.is_tracing():
@@ -188,8 +199,8 @@ def refuse_nested_forward_mode() -> None:
         )
 
 
-def traceable(function: FunctionClass) -> FunctionClass:
-    """Lets `torch.compile` trace a Function that has a `jvp`, which Dynamo otherwise refuses."""
+def traceable(function: Traced) -> Traced:
+    """Lets `torch.compile` trace what Dynamo refuses, such as a Function that has a `jvp`."""
     if "torch._dynamo" in sys.modules:
         torch.compiler.allow_in_graph(function)
     else:
@@ -237,6 +248,15 @@ def calls_only_forward(modules: Iterable[torch.nn.Module]) -> bool:
         if module._backward_hooks or module._backward_pre_hooks:
             return False
     return True
+
+
+def parameter_table(module: torch.nn.Module) -> Any:
+    """The module's own parameters by name: a dict, unless it is a TorchScript module."""
+    return module._parameters
+
+
+def set_parameter_table(module: torch.nn.Module, table: dict[str, Any]) -> None:
+    module.__dict__["_parameters"] = table
 
 
 def tensors_named(module: torch.nn.Module, names: Iterable[str]) -> list[Any]:

@@ -67,7 +67,8 @@ def test_the_value_stays_and_the_gradients_scale(device, name):
         pytest.skip(f"{name} is newer than these tests")
     make_inputs, *arguments = SAMPLES[name]
     plain = getattr(nn, name)(*arguments).to(device)
-    wrapped = torchops.ScaledCriterion(copy.deepcopy(plain), -0.3, param_grad_scale=7).to(device)
+    scales = {"grad_scale": -0.3, "param_grad_scale": 7 if list(plain.parameters()) else None}
+    wrapped = torchops.ScaledCriterion(copy.deepcopy(plain), **scales).to(device)
     inputs = [x.to(device).requires_grad_(x.is_floating_point()) for x in make_inputs()]
     differentiable = [x for x in inputs if x.requires_grad]
 

@@ -93,6 +93,9 @@ def test_export_keeps_the_scale(device):
     [
         (torch.arange(2), 1.0, TypeError, "input must have dtype"),
         (torch.ones(2), "1", TypeError, "scale must be a real number or a 0-dim tensor, got str"),
+        (torch.ones(2), True, TypeError, "scale must be a real number .* got bool"),
+        (torch.ones(2), torch.tensor(False), TypeError, "got torch.bool"),
+        (torch.ones(2), torch.nn.Parameter(torch.ones(())), TypeError, "would never learn"),
         (torch.ones(2), math.nan, ValueError, "scale must be finite in float32, got nan"),
         (torch.ones(2), -1e39, ValueError, "scale must be finite in float32"),
         (torch.ones(2), torch.tensor(1j), TypeError, "got torch.complex64"),

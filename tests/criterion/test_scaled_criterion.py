@@ -186,6 +186,38 @@ def test_data_parallel_refuses_what_it_would_leave_unscaled():
         ScaledCriterion(Distance(), 2)._replicate_for_data_parallel()
 
 
+@pytest.mark.parametrize("name", ["grad_scale", "param_grad_scale"])
+def test_a_scale_that_expects_to_learn_is_refused(name):
+    parameter = nn.Parameter(torch.tensor(2.0))
+    criterion = ScaledCriterion(Distance(), **{name: 3})
+    for scale in (parameter, parameter.exp(), nn.Parameter(parameter.data, requires_grad=False)):
+        with pytest.raises(TypeError, match=f"^{name} gets no gradient"):
+            ScaledCriterion(Distance(), **{name: scale})
+        with pytest.raises(TypeError, match=f"^{name} gets no gradient"):
+            setattr(criterion, name, scale)
+    assert getattr(criterion, name) == 3
+
+
+@pytest.mark.parametrize("criterion", [torch.sum, nn.MSELoss(), nn.MSELoss().forward, "".join])
+def test_a_parameter_scale_needs_parameters(criterion):
+    with pytest.raises(ValueError, match="param_grad_scale has nothing to scale"):
+        ScaledCriterion(criterion, param_grad_scale=0.5)
+    wrapper = ScaledCriterion(criterion)
+    with pytest.raises(ValueError, match="param_grad_scale has nothing to scale"):
+        wrapper.param_grad_scale = 0.5
+    assert wrapper.param_grad_scale is None
+
+
+def test_a_state_dict_brings_its_parameter_scale(device, three):
+    criterion = ScaledCriterion(Distance()).to(device)
+    criterion.load_state_dict(ScaledCriterion(Distance(), 0.5, param_grad_scale=3).state_dict())
+    assert gradients(criterion, three) == [2, -12]
+    stored = {"grad_scale": torch.tensor(2.0), "param_grad_scale": torch.tensor(3.0)}
+    without_parameters = ScaledCriterion(torch.sum)
+    without_parameters.load_state_dict(stored)
+    assert_close(without_parameters.state_dict(), stored, check_dtype=False)
+
+
 def test_a_tensor_given_as_the_scale_is_not_modified():
     given = torch.tensor(2.0, dtype=torch.float64)
     ScaledCriterion(torch.sum, given).grad_scale = 5
@@ -222,6 +254,7 @@ def test_func_grad(device, three):
         ((3,), TypeError, "criterion must be a Module instance or a function, got 3"),
         ((nn.MSELoss,), TypeError, "criterion must be a Module instance"),
         ((torch.sum, None), TypeError, "grad_scale must be a real number"),
+        ((torch.sum, True), TypeError, "grad_scale must be a real number .* got bool"),
         ((torch.sum, torch.ones(2)), ValueError, "grad_scale must be a number or a 0-dim tensor"),
     ],
 )

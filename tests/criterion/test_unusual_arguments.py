@@ -1,21 +1,194 @@
 import collections
+import collections.abc
+import dataclasses
+import gc
+import sys
+import types
+import weakref
 
 import pytest
 import torch
-import torch.nn.functional as F
 
+from tests.criterion.test_scaled_criterion import Pair
 from torchops import ScaledCriterion
 
 
-@pytest.mark.parametrize(
-    "wrap", [lambda x: collections.UserDict({0: x}), lambda x: collections.deque([x], maxlen=4)]
-)
-def test_tensors_are_found_in_other_containers(wrap):
+class Batch(collections.abc.MutableMapping):
+    def __init__(self, first, name):
+        self.entries, self.name = {0: first}, name
+
+    def __getitem__(self, key):
+        return self.entries[key]
+
+    def __setitem__(self, key, value):
+        self.entries[key] = value
+
+    def __delitem__(self, key):
+        del self.entries[key]
+
+    def __iter__(self):
+        return iter(self.entries)
+
+    def __len__(self):
+        return len(self.entries)
+
+
+class Computed(collections.abc.Mapping):
+    def __init__(self, compute):
+        self.compute = compute
+
+    def __getitem__(self, key):
+        return self.compute()
+
+    def __iter__(self):
+        return iter([0])
+
+    def __len__(self):
+        return 1
+
+
+class ReadOnlyDict(dict):
+    def __setitem__(self, key, value):
+        raise TypeError("read-only")
+
+
+# Those that keep their class.
+CONTAINERS = {
+    "UserDict": lambda x: collections.UserDict({0: x}),
+    "UserList": lambda x: collections.UserList([x]),
+    "deque": lambda x: collections.deque([x], maxlen=4),
+    "ChainMap": lambda x: collections.ChainMap({}, {0: x}),
+    "defaultdict": lambda x: collections.defaultdict(list, {0: x}),
+    "own Mapping": lambda x: Batch(x, "train"),
+}
+BECOME_DICTS = {
+    "MappingProxyType": lambda x: types.MappingProxyType({0: x}),
+    "computed Mapping": lambda x: Computed(lambda: x),
+    "read-only dict": lambda x: ReadOnlyDict({0: x}),
+}
+
+
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.compiles)])
+@pytest.mark.parametrize("name", CONTAINERS | BECOME_DICTS)
+def test_tensors_are_found_in_other_containers(name, compiled):
     input = torch.ones((), requires_grad=True)
-    container = wrap(input)
-    ScaledCriterion(lambda given: 3 * given[0], 0.5)(container).backward()
+    container = (CONTAINERS | BECOME_DICTS)[name](input)
+    criterion = ScaledCriterion(lambda given: (3 * given[0], type(given)), 0.5)
+    if compiled:
+        torch.compiler.reset()
+        criterion = torch.compile(criterion, backend="aot_eager")
+    loss, kind = criterion(container)
+    loss.backward()
     assert input.grad == 1.5
     assert container[0] is input
+    assert kind is (type(container) if name in CONTAINERS else dict)
+
+
+def test_tensors_are_found_in_a_set():
+    input = torch.ones((), requires_grad=True)
+    ScaledCriterion(sum, 0.5)({input}).backward()
+    assert input.grad == 0.5
+
+
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.compiles)])
+def test_containers_that_hold_themselves(compiled):
+    input = torch.ones((), requires_grad=True)
+    batch, settings = {"x": input}, {}
+    batch["again"], settings["again"] = ([batch],), settings
+
+    def loss(given, given_settings):
+        assert given["again"][0][0] is given
+        assert given_settings is settings
+        return given["again"][0][0]["x"] * 3
+
+    criterion = ScaledCriterion(loss, 0.5)
+    if compiled:
+        torch.compiler.reset()
+        criterion = torch.compile(criterion, backend="aot_eager")
+    criterion(batch, settings).backward()
+    assert input.grad == 1.5
+    assert batch["x"] is input
+
+
+@pytest.mark.parametrize("options", [{}, {"frozen": True, "slots": True}], ids=["plain", "slots"])
+def test_a_dataclass_with_an_unset_field(options):
+    @dataclasses.dataclass(**options)
+    class Output:
+        logits: torch.Tensor
+        later: int = dataclasses.field(init=False)
+
+    input = torch.ones((), requires_grad=True)
+    ScaledCriterion(lambda output: 3 * output.logits, 0.5)(Output(input)).backward()
+    assert input.grad == 1.5
+
+
+def test_the_copies_do_not_wait_for_the_cycle_collector():
+    criterion = ScaledCriterion(lambda given: weakref.ref(given["x"][0]), 0.5)
+    gc.disable()
+    try:
+        assert criterion({"x": [torch.ones((), requires_grad=True)]})() is None
+    finally:
+        gc.enable()
+
+
+def lines_run(function):
+    count = 0
+
+    def trace(frame, event, argument):
+        nonlocal count
+        count += event == "line"
+        return trace
+
+    previous = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        function()
+    finally:
+        sys.settrace(previous)
+    return count
+
+
+def in_a_list(count):
+    tensors = [torch.ones((), requires_grad=True) for _ in range(count)]
+    return lambda: ScaledCriterion(len, 0.5)(tensors)
+
+
+def nested(count):
+    value = torch.ones((), requires_grad=True)
+    for _ in range(count):
+        value = [value]
+    return lambda: ScaledCriterion(len, 0.5)(value)
+
+
+def reading_a_growing_graph(count):
+    layer = torch.nn.Linear(1, 1)
+    states = [torch.ones(1, requires_grad=True)]
+    layer.register_forward_hook(lambda _, args, result: result * states[-1])
+    criterion = ScaledCriterion(layer, 0.5)
+
+    def run():
+        for _ in range(count):
+            states.append(states[-1].sin())
+            criterion(torch.ones(1))
+
+    return run
+
+
+@pytest.mark.parametrize("job", [in_a_list, nested, reading_a_growing_graph])
+def test_the_work_grows_as_the_job_does(job):
+    assert lines_run(job(1000)) < 11 * lines_run(job(100))
+
+
+@pytest.mark.compiles
+def test_usual_containers_stay_in_one_compiled_graph():
+    def loss(pair, listed, *, nested):
+        return {"total": pair.right + listed[0] + nested["a"][0]}
+
+    torch.compiler.reset()
+    criterion = torch.compile(ScaledCriterion(loss, 2), backend="aot_eager", fullgraph=True)
+    a, b, c = inputs = [torch.ones((), requires_grad=True) for _ in range(3)]
+    criterion(Pair(1, a), [b, "name"], nested={"a": [c]})["total"].backward()
+    assert [input.grad for input in inputs] == [2, 2, 2]
 
 
 def test_a_sparse_input():
@@ -36,9 +209,10 @@ def test_a_tensor_given_twice_stays_one_tensor(compiled):
 
 
 def test_scales_set_in_inference_mode_can_be_set_again():
+    slope = torch.nn.PReLU()
     with torch.inference_mode():
-        criterion = ScaledCriterion(F.mse_loss, 2.0, param_grad_scale=1.0)
+        criterion = ScaledCriterion(slope, 2.0, param_grad_scale=1.0)
     criterion.grad_scale = criterion.param_grad_scale = 0.25
     input = torch.ones((), requires_grad=True)
-    criterion(input, torch.zeros(())).backward()
-    assert input.grad == 0.5
+    criterion(-input).backward()
+    assert (input.grad, slope.weight.grad) == (-0.25 / 4, -0.25)

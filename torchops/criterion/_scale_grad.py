@@ -1,11 +1,11 @@
 """scale_grad: the identity, with a scaled gradient."""
 
 import numbers
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from torchops import _library
 from torchops._checks import FLOAT_DTYPES, check_tensor
@@ -43,7 +43,8 @@ def scale_grad(input: Tensor, scale: Scale) -> Tensor:
             and backward uses the value that it has now.
 
     Raises:
-        TypeError: ``input`` is not a float or complex tensor, or ``scale`` is not real.
+        TypeError: ``input`` is not a float or complex tensor, or ``scale`` is not real, is a
+            bool, or is an ``nn.Parameter`` that requires a gradient.
         ValueError: ``scale`` is a number that is not finite in float32, or a tensor that is not
             0-dim or is on another device.
 
@@ -60,34 +61,67 @@ def scale_grad(input: Tensor, scale: Scale) -> Tensor:
 
 def as_tensor(name: str, scale: Scale) -> Tensor:
     """Checks a scale, and returns it as a 0-dim tensor that needs no gradient."""
-    if isinstance(scale, (float, int, numbers.Real)):
+    if isinstance(scale, (float, int, numbers.Real)) and not isinstance(scale, bool):
         # In compiled code, a comparison could tie the graph to one value.
         if not (torch.compiler.is_compiling() or abs(float(scale)) <= _FLOAT32_MAX):
             raise ValueError(f"{name} must be finite in float32, got {scale}")
         # Unlike `torch.tensor`, a product lets a compiled graph take the number as an input.
         return torch.ones((), dtype=torch.float64, device="cpu") * scale
-    if not isinstance(scale, Tensor) or scale.is_complex():
+    if not isinstance(scale, Tensor) or scale.is_complex() or scale.dtype == torch.bool:
         got = scale.dtype if isinstance(scale, Tensor) else type(scale).__name__
         raise TypeError(f"{name} must be a real number or a 0-dim tensor, got {got}")
     if scale.dim() != 0:
         raise ValueError(
             f"{name} must be a number or a 0-dim tensor, got shape {tuple(scale.shape)}"
         )
+    if isinstance(scale, nn.Parameter) and scale.requires_grad:
+        raise never_learns(name)
     return scale.detach()
 
 
-def _times(gradient: Tensor, ctx: Any) -> Tensor:
-    if ctx.number is not None:
-        if ctx.number == 0:
+def never_learns(name: str) -> TypeError:
+    return TypeError(
+        f"{name} gets no gradient, so an nn.Parameter or a tensor that requires one would never "
+        f"learn; pass its .detach(), or multiply the loss by it instead"
+    )
+
+
+def is_differentiated(tensor: Tensor) -> bool:
+    if tensor.requires_grad and torch.is_grad_enabled():
+        return True
+    # An exported program may later be given inputs that need gradients.
+    may_need_gradient = _library.is_transformed() or torch.compiler.is_exporting()
+    return may_need_gradient and (tensor.is_floating_point() or tensor.is_complex())
+
+
+def snapshot(scale: Tensor) -> Scale:
+    """The value that it has now: a number, where reading that is free."""
+    if scale.is_cpu and _library.is_concrete(scale):
+        return scale.item()
+    # A compiler may put off a plain clone until backward, but not an operator of ours.
+    copy: Tensor = _copy(scale.detach(), scale.detach())
+    return copy
+
+
+def times(gradient: Tensor, scale: Scale) -> Tensor:
+    if type(scale) is float or not isinstance(scale, Tensor):
+        if scale == 0:
             return torch.zeros_like(gradient)
-        return gradient if ctx.number == 1 else gradient * float(ctx.number)
-    (scale,) = ctx.saved_tensors
+        return gradient if scale == 1 else gradient * float(scale)
     if scale.device != gradient.device:  # not every device has float64
         wide = gradient.dtype in (torch.float64, torch.complex128)
         scale = scale.to(gradient.device, torch.float64 if wide else torch.float32)
+    if gradient.is_sparse:  # as from an embedding; `where` does not take it
+        gradient = gradient.coalesce().clone()
+        gradient.values().copy_(times(gradient.values(), scale))
+        return gradient
     # Half types are multiplied in float32, where a small scale does not round to 0.
     product = gradient.to(torch.promote_types(gradient.dtype, torch.float32)) * scale
     return torch.where(scale == 0, 0, product.to(gradient.dtype))
+
+
+def _times_saved_scale(gradient: Tensor, ctx: Any) -> Tensor:
+    return times(gradient, ctx.saved_tensors[0] if ctx.number is None else ctx.number)
 
 
 @_library.traceable
@@ -116,40 +150,56 @@ class ScaleGradFunction(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
-        scale = inputs[1]
-        ctx.number = None
-        if not isinstance(scale, Tensor):
-            ctx.number = scale
-        elif scale.is_cpu and _library.is_concrete(scale):
-            ctx.number = scale.item()
-        else:
-            # A compiler may put off a plain clone until backward, but not an operator of ours.
-            snapshot = _copy(scale.detach(), scale.detach())
-            ctx.save_for_backward(snapshot)
-            ctx.save_for_forward(snapshot)
+        scale = snapshot(inputs[1]) if isinstance(inputs[1], Tensor) else inputs[1]
+        ctx.number = scale
+        if isinstance(scale, Tensor):
+            ctx.number = None
+            ctx.save_for_backward(scale)
+            ctx.save_for_forward(scale)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
-        return _times(upstream, ctx), None
+        return _times_saved_scale(upstream, ctx), None
 
     @staticmethod
     def jvp(ctx: Any, tangent: Tensor, _: Tensor | None) -> Tensor:
         _library.refuse_nested_forward_mode()
-        return _times(tangent, ctx).clone()
+        return _times_saved_scale(tangent, ctx).clone()
 
 
-class _ScaleGradOfView(ScaleGradFunction):
+class _ScaledView(torch.autograd.Function):
     @staticmethod
-    def forward(input: Tensor, scale: Scale) -> Any:
+    def forward(ctx: Any, input: Tensor, scale: Scale) -> Any:
+        # Not saved: a view may be made in a checkpoint, whose second run must save just as much.
+        ctx.scale = scale
         return input.view_as(input) if input.layout in _VIEWABLE else input.detach()
 
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
+        return times(upstream, ctx.scale), None
 
-def scale_grad_without_copy(input: Tensor, scale: Tensor) -> Tensor:
-    """The result shares the input's memory and strides, unless it is traced or transformed."""
-    if torch.compiler.is_compiling() or _library.is_transformed():
-        return scale_grad(input, scale)
-    output: Tensor = _library.apply(_ScaleGradOfView, input, scale)
-    return output
+
+def view_maker() -> Callable[[Tensor, Scale], Tensor]:
+    """`scale_grad` of a snapshot, without the copy unless the call is exported or transformed."""
+    if torch.compiler.is_exporting() or _library.is_transformed():
+        return scale_grad
+    return _library.plain_apply(_ScaledView)
+
+
+class Scaled:
+    """A tensor that comes twice stays one: attention, for one, computes otherwise if `q is k`."""
+
+    def __init__(self, scale: Scale, make: Callable[[Tensor, Scale], Tensor]) -> None:
+        self.scale, self.make = scale, make
+        self.made: dict[Tensor, Tensor] = {}
+
+    def of(self, tensor: Tensor) -> Tensor:
+        if not is_differentiated(tensor):
+            return tensor
+        scaled = self.made.get(tensor)
+        if scaled is None:
+            scaled = self.made[tensor] = self.make(tensor, self.scale)
+        return scaled
 
 
 _library.register_autograd(_copy, ScaleGradFunction)

@@ -1,11 +1,7 @@
 """ScaledCriterion: any loss, with its value kept and its gradients scaled."""
 
-import copy
-import dataclasses
-import threading
-import weakref
-from collections import UserDict, deque
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 import torch
@@ -13,31 +9,33 @@ from torch import Tensor, nn
 
 from torchops import _library
 from torchops._checks import check_callable
-from torchops.criterion._scale_grad import Scale, as_tensor, scale_grad_without_copy
+from torchops.criterion._eager_call import EagerCall
+from torchops.criterion._scale_grad import Scale, as_tensor, never_learns, snapshot
+from torchops.criterion._traced_call import call_traced
 
 _SCALES = ("grad_scale", "param_grad_scale")
-# A call swaps a criterion's parameters for scaled views, so threads must take turns with it.
-_turns: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
 
 
 class ScaledCriterion(nn.Module):
     """Wraps a criterion so that its value is unchanged, bit for bit, and its gradients are scaled.
 
     ``forward(*args, **kwargs)`` hands its arguments to the criterion and returns what that returns.
-    Tensors are found inside lists, tuples, deques, dicts, UserDicts and dataclasses too.
+    Tensors are found inside lists, tuples, sets, deques, UserLists, Mappings and dataclasses too.
 
     Args:
-        criterion: a Module or any other callable.
+        criterion: a Module or any other callable. A Module's bound method counts as that Module.
         grad_scale: multiplies the gradients of the inputs. A number or a 0-dim tensor.
         param_grad_scale: multiplies the gradients that a Module's own parameters get from this
-            call. None follows ``grad_scale``.
+            call, however it reads them. None follows ``grad_scale``.
 
     Both scales are buffers. Assigning to one, as in ``module.grad_scale = 0.3``, copies the value
     in, so compiled code sees it without recompiling. Backward uses the values that forward saw.
 
     Raises:
-        TypeError: ``criterion`` is not callable, or a scale is not real.
-        ValueError: a scale is a number that is not finite in float32, or is not 0-dim.
+        TypeError: ``criterion`` is not callable, or a scale is not real, is a bool or an
+            ``nn.Parameter``, or requires a gradient.
+        ValueError: a scale is a number that is not finite in float32, or is not 0-dim; or there
+            is a ``param_grad_scale`` and no parameter.
 
     Example:
         >>> criterion = torchops.ScaledCriterion(torch.nn.MSELoss(), grad_scale=0.1)
@@ -68,7 +66,11 @@ class ScaledCriterion(nn.Module):
     def __setattr__(self, name: str, value: Any) -> None:
         if name not in _SCALES or (name == "param_grad_scale" and value is None):
             return super().__setattr__(name, value)
+        if isinstance(value, nn.Parameter) or (isinstance(value, Tensor) and value.requires_grad):
+            raise never_learns(name)
         scale = as_tensor(name, value)
+        if name == "param_grad_scale" and self.param_grad_scale is None:
+            _check_has_parameters(self.criterion)
         buffer = getattr(self, name)
         if buffer is None or buffer.is_meta:
             beside = self.grad_scale if buffer is None and self.grad_scale is not None else scale
@@ -102,25 +104,29 @@ class ScaledCriterion(nn.Module):
             )
         return super()._replicate_for_data_parallel()  # type: ignore[no-untyped-call]
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        args, kwargs = _with_scaled_gradients((args, kwargs), self.grad_scale, [])
-        if not isinstance(self.criterion, nn.Module):
-            return self.criterion(*args, **kwargs)
-        if torch.compiler.is_compiling() or next(self.criterion.parameters(), None) is None:
-            return self._call_module(self.criterion, args, kwargs)
-        with _turns.setdefault(self.criterion, threading.RLock()):
-            return self._call_module(self.criterion, args, kwargs)
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *others: Any) -> None:
+        # Whether the parameters have a scale of their own is a part of the state.
+        if self.param_grad_scale is None and f"{prefix}param_grad_scale" in state_dict:
+            super().__setattr__(
+                "param_grad_scale", _stored(self.grad_scale, self.grad_scale.device)
+            )
+        super()._load_from_state_dict(state_dict, prefix, *others)
 
-    def _call_module(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        scale = self.grad_scale if self.param_grad_scale is None else self.param_grad_scale
-        parameters = {
-            name: scale_grad_without_copy(parameter, scale)
-            for name, parameter in module.named_parameters()
-            if _is_differentiated(parameter)
-        }
-        if not parameters:
-            return module(*args, **kwargs)
-        return torch.func.functional_call(module, parameters, args, kwargs)
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        criterion, is_compiling = self.criterion, torch.compiler.is_compiling()
+        if not (is_compiling or torch.is_grad_enabled() or _library.is_transformed()):
+            return criterion(*args, **kwargs)
+        input_scale, own_scale = snapshot(self.grad_scale), self.param_grad_scale
+        scales = input_scale, input_scale if own_scale is None else snapshot(own_scale)
+        if is_compiling:
+            return call_traced(self, _module_of(criterion), *scales, criterion, args, kwargs)
+        call = EagerCall(self, _module_of(criterion), *scales)
+        try:
+            args, kwargs = call.start(args, kwargs)
+            result = criterion(*args, **kwargs)
+        finally:
+            call.stop()
+        return call.finish(result)
 
     def extra_repr(self) -> str:
         scales = [(name, getattr(self, name)) for name in _SCALES]
@@ -137,52 +143,21 @@ def _stored(scale: Tensor, device: torch.device) -> Tensor:
         return scale.to(device, dtype, copy=True)
 
 
-def _parts(value: Any) -> dict[Any, Any]:
-    if isinstance(value, (tuple, list, deque)):
-        return dict(enumerate(value))
-    if isinstance(value, (dict, UserDict)):
-        return dict(value)
-    if hasattr(type(value), "__dataclass_fields__"):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    return {}
+def _module_of(criterion: Callable[..., Any]) -> nn.Module | None:
+    """The Module whose parameters are scaled.
 
-
-def _is_differentiated(value: Any) -> bool:
-    if isinstance(value, Tensor):
-        # An exported program may later be given inputs that need gradients.
-        may_need_gradient = _library.needs_function(value) or torch.compiler.is_exporting()
-        return may_need_gradient and (value.is_floating_point() or value.is_complex())
-    return any(_is_differentiated(part) for part in _parts(value).values())
-
-
-def _with_scaled_gradients(value: Any, scale: Tensor, seen: list[tuple[Tensor, Tensor]]) -> Any:
-    """Rebuilds the containers that hold a differentiated tensor, and hands on all else as it is.
-
-    A tensor that comes twice stays one tensor: attention, for one, computes otherwise if `q is k`.
+    A method's is not made a child: it is often the wrapper's own parent.
     """
-    if not _is_differentiated(value):
-        return value
-    if isinstance(value, Tensor):
-        for original, scaled in seen:
-            if original is value:
-                return scaled
-        seen.append((value, scale_grad_without_copy(value, scale)))
-        return seen[-1][1]
-    parts = {key: _with_scaled_gradients(part, scale, seen) for key, part in _parts(value).items()}
-    return _rebuilt(value, parts)
+    if isinstance(criterion, nn.Module):
+        return criterion
+    owner = criterion.__self__ if isinstance(criterion, MethodType) else None
+    return owner if isinstance(owner, nn.Module) else None
 
 
-def _rebuilt(container: Any, parts: dict[Any, Any]) -> Any:
-    if type(container) is dict:
-        return parts
-    if hasattr(container, "_fields"):  # a named tuple
-        return type(container)(*parts.values())
-    if isinstance(container, (tuple, list)):
-        return type(container)(list(parts.values()))
-    result = copy.copy(container)
-    for key, part in parts.items():
-        if isinstance(result, (dict, UserDict, deque)):
-            result[key] = part
-        else:
-            object.__setattr__(result, key, part)  # the dataclass may be frozen
-    return result
+def _check_has_parameters(criterion: Callable[..., Any]) -> None:
+    module = _module_of(criterion)
+    if module is None or next(module.parameters(), None) is None:
+        raise ValueError(
+            "param_grad_scale has nothing to scale: criterion must be a Module that has "
+            f"parameters, or a method of one, got {type(criterion).__name__}"
+        )
