@@ -62,10 +62,32 @@ def _warning_on_use(reference: Callable[..., Any]) -> Callable[..., Any]:
     return kernel
 
 
+class _ReverseModeOnly(torch.library.Library):
+    """Makes the autograd kernels that torch generates refuse a tangent, which they would drop."""
+
+    def impl(self, name: Any, kernel: Any, *args: Any, **kwargs: Any) -> None:  # type: ignore[override]
+        def checked(keys: Any, *inputs: Any) -> Any:
+            if forward_ad._current_level >= 0 and any(map(_has_tangent, inputs)):
+                raise NotImplementedError(
+                    "an exported program has no forward mode through torchops; use reverse mode, "
+                    "or the Module that it was exported from"
+                )
+            return kernel(keys, *inputs)
+
+        torch.library.Library.impl(self, name, checked, *args, **kwargs)
+
+
+def _has_tangent(value: Any) -> bool:
+    return isinstance(value, Tensor) and forward_ad.unpack_dual(value).tangent is not None
+
+
+_autograd_library = _ReverseModeOnly("torchops", "IMPL")  # type: ignore[no-untyped-call]
+
+
 def register_autograd(operator: Any, function: type[torch.autograd.Function]) -> None:
     """Gives the bare operator, which exported programs call, the backward of its Function."""
     torch.library.register_autograd(
-        operator, function.backward, setup_context=function.setup_context, lib=_library
+        operator, function.backward, setup_context=function.setup_context, lib=_autograd_library
     )
 
 

@@ -242,7 +242,7 @@ class LinearCrossEntropyLoss(LossModule):
         check_target(target, logits, row_shape, logits.shape)
         if not self._has_warned and not torch.compiler.is_compiling():
             self._has_warned = True
-            warnings.warn(_HOLDS_ALL_LOGITS, RuntimeWarning, stacklevel=2)
+            warnings.warn(_HOLDS_ALL_LOGITS, RuntimeWarning, stacklevel=5)  # past Module's call
         rows = math.prod(row_shape)
         loss = cross_entropy(
             logits.reshape(rows, classes),
