@@ -272,6 +272,11 @@ def calls_only_forward(modules: Iterable[torch.nn.Module]) -> bool:
     return True
 
 
+def is_users_function(node: Any) -> bool:
+    """Whether a Python Function's node comes from neither torch nor torchops."""
+    return node._forward_cls.__module__.partition(".")[0] not in ("torch", "torchops")
+
+
 def parameter_table(module: torch.nn.Module) -> Any:
     """The module's own parameters by name: a dict, unless it is a TorchScript module."""
     return module._parameters

@@ -84,9 +84,9 @@ def on_a_worker(function, x):
         return pool.submit(function, x).result()
 
 
-def fused_loss_of_listed(m, x):
+def fused_loss(x, weight, bias):
     labels = torch.arange(4, device=x.device) % 3
-    return torchops.linear_cross_entropy(x, m.listed[0], labels, linear_bias=m.listed[1])
+    return torchops.linear_cross_entropy(x, weight, labels, linear_bias=bias)
 
 
 TRACEABLE = {
@@ -94,7 +94,7 @@ TRACEABLE = {
     "list": Criterion.by_list,
     "both": lambda m, x: m.by_list(m.by_attribute(x)),
     "parameters()": lambda m, x: x.sum() * sum(p.square().sum() for p in m.parameters()),
-    "list into a Function": fused_loss_of_listed,
+    "list into a Function": lambda m, x: fused_loss(x, *m.listed),
     "view as the result": lambda m, x: (x.sin(), m.layer.weight.T, m.layer.bias[1:]),
     "checkpoint": lambda m, x: non_reentrant(m.by_attribute, x),
     "checkpoint, list": lambda m, x: non_reentrant(m.by_list, x),
@@ -109,6 +109,10 @@ ROUTES = TRACEABLE | {
         partial(F.linear, weight=m.layer.weight, bias=m.listed[1]), x
     ),
     "recomputing": lambda m, x: Recomputing.apply(m.by_attribute, x),
+    "recomputing, list": lambda m, x: Recomputing.apply(m.by_list, x),
+    "recomputing a Function": lambda m, x: Recomputing.apply(
+        lambda y: fused_loss(y, m.layer.weight, m.layer.bias), x
+    ),
     "adjoint": lambda m, x: Adjoint.apply(m.by_attribute, x, *m.parameters()),
     "adjoint, list": lambda m, x: Adjoint.apply(m.by_attribute, x, *m.listed),
     "another thread": lambda m, x: on_a_worker(m.by_attribute, x),
@@ -247,6 +251,7 @@ def test_a_second_derivative_is_scaled_or_refused(device, x):
 def test_under_vmap(device, x, route):
     module = Criterion(ROUTES[route]).to(device)
     assert_scaled(torch.func.vmap(wrapped(module, device)), module, x)
+    assert_scaled(torch.func.vmap(wrapped(wrapped(module), device)), module, x, 0.25, 9)
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")

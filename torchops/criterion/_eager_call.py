@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
@@ -92,7 +93,10 @@ class EagerCall:
         return view
 
     def _substitute_if_parameter(self, tensor: Tensor) -> Tensor:
-        return self.substitute(tensor) if id(tensor) in self.parameters else tensor
+        if id(tensor) not in self.parameters:
+            return tensor
+        # This cast returns its input, or the substitute of a wrapper around this one.
+        return self.substitute(tensor.to(tensor.dtype))
 
     def _end_graph_at(self, scaled: Tensor) -> None:
         if (node := scaled.grad_fn) is not None:
@@ -127,7 +131,7 @@ class EagerCall:
         """A Function may run the Module again in backward, and only then build its graph."""
         if hasattr(function, "run_function"):  # reentrant checkpointing: torch's, and its kin
             function.run_function = partial(self._recompute, function.run_function)
-        elif self.has_read_without_gradient:
+        elif _library.is_users_function(function):
             # Weak, since a node that held itself would wait for the cycle collector.
             backward = vars(function).get("apply") or partial(_backward, weakref.ref(function))
             function.apply = partial(self._with_views, backward)
@@ -136,9 +140,12 @@ class EagerCall:
         return self._scale_other_routes(run(*args, **kwargs), tensors_in((args, kwargs)))
 
     def _with_views(self, backward: Callable[..., Any], *upstream: Any) -> Any:
-        attached = _parameter_tables.attach(self, self.attached)
+        # Its forward ran without gradients, so if no such read was seen, it reads no attribute.
+        modules = self.attached if self.has_read_without_gradient else []
+        attached = _parameter_tables.attach(self, modules)
         try:
-            return backward(*upstream)
+            with _Substituting(self._substitute_if_parameter):
+                return backward(*upstream)
         finally:
             self._detach(attached)
 
@@ -149,7 +156,7 @@ def _backward(reference: Callable[[], Any], *upstream: Any) -> Any:
 
 
 class _Substituting(TorchFunctionMode):
-    """Catches parameters on their way into torch: `torch.func` leaves no graph to inspect."""
+    """Catches parameters on their way into torch, where no graph can be inspected afterwards."""
 
     def __init__(self, substitute: Replace) -> None:
         super().__init__()
@@ -158,5 +165,6 @@ class _Substituting(TorchFunctionMode):
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        args, kwargs = replace_in_arguments(args, kwargs or {}, self.substitute)
-        return function(*args, **kwargs)
+        if torch.is_grad_enabled() or _library.is_transformed():
+            args, kwargs = replace_in_arguments(args, kwargs or {}, self.substitute)
+        return function(*args, **(kwargs or {}))
