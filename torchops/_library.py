@@ -16,11 +16,13 @@ from torch.autograd import forward_ad
 
 from torchops import _native
 
-FunctionClass = TypeVar("FunctionClass", bound=type[torch.autograd.Function])
+Traced = TypeVar("Traced", bound=Callable[..., Any])
+
+_PRODUCTS = ("MmBackward0", "BmmBackward0", "AddmmBackward0")
 
 _library = torch.library.Library("torchops", "DEF")
 _warned_devices: set[str] = set()
-_functions_awaiting_dynamo: list[type[torch.autograd.Function]] = []
+_functions_awaiting_dynamo: list[Callable[..., Any]] = []
 
 
 def define(
@@ -64,10 +66,32 @@ def _warning_on_use(reference: Callable[..., Any]) -> Callable[..., Any]:
     return kernel
 
 
+class _ReverseModeOnly(torch.library.Library):
+    """Makes the autograd kernels that torch generates refuse a tangent, which they would drop."""
+
+    def impl(self, name: Any, kernel: Any, *args: Any, **kwargs: Any) -> None:  # type: ignore[override]
+        def checked(keys: Any, *inputs: Any) -> Any:
+            if forward_ad._current_level >= 0 and any(map(_has_tangent, inputs)):
+                raise NotImplementedError(
+                    "an exported program has no forward mode through torchops; use reverse mode, "
+                    "or the Module that it was exported from"
+                )
+            return kernel(keys, *inputs)
+
+        torch.library.Library.impl(self, name, checked, *args, **kwargs)
+
+
+def _has_tangent(value: Any) -> bool:
+    return isinstance(value, Tensor) and forward_ad.unpack_dual(value).tangent is not None
+
+
+_autograd_library = _ReverseModeOnly("torchops", "IMPL")  # type: ignore[no-untyped-call]
+
+
 def register_autograd(operator: Any, function: type[torch.autograd.Function]) -> None:
     """Gives the bare operator, which exported programs call, the backward of its Function."""
     torch.library.register_autograd(
-        operator, function.backward, setup_context=function.setup_context, lib=_library
+        operator, function.backward, setup_context=function.setup_context, lib=_autograd_library
     )
 
 
@@ -89,6 +113,13 @@ def apply(function: Any, *inputs: Any) -> Any:
         return function.apply(*inputs)
     base: Any = super(torch.autograd.Function, function)
     return base.apply(*unwrap_dead_wrappers(inputs))
+
+
+def plain_apply(function: Any) -> Callable[..., Tensor]:
+    """`function.apply` with none of its Python, for many calls outside `torch.func` and Dynamo."""
+    base: Any = super(torch.autograd.Function, function)
+    apply: Callable[..., Tensor] = base.apply
+    return apply
 
 
 def run_below_autograd(operator: Any, *inputs: Any) -> Any:
@@ -121,19 +152,51 @@ def may_overwrite_in_backward(tensor: Tensor, *others: Tensor | None) -> bool:
         return False
     if torch._C._autograd._top_saved_tensors_default_hooks(True) is not None:
         return False
-    memory = tensor.untyped_storage().data_ptr()
-    if any(other is not None and other.untyped_storage().data_ptr() == memory for other in others):
+    memory = tensor.untyped_storage()
+    for other in others:
+        if other is not None and other.untyped_storage().data_ptr() == memory.data_ptr():
+            return False
+    return _owns_its_memory(tensor, memory) and not _may_overlap_itself(tensor)
+
+
+def _owns_its_memory(tensor: Tensor, memory: torch.UntypedStorage) -> bool:
+    """Whether no other tensor shares it unseen, as one can through `detach` or `unsafe_chunk`."""
+    if not memory.resizable():  # borrowed, as from NumPy or DLPack
         return False
-    return not _may_overlap_itself(tensor)
+    base = tensor if tensor._base is None else tensor._base
+    # `memory` itself is a holder, and so are the tensor and its base.
+    if torch._C._storage_Use_Count(memory._cdata) <= (2 if base is tensor else 3):
+        return True
+    # Other holders are known to be harmless in two cases, unless it was written in place since:
+    # a result that its operator saved, and a product, of which `F.linear` itself returns a view.
+    maker: Any = base.grad_fn
+    if maker.name() == "UnsafeViewBackward0":  # how matmul gives its result a shape
+        maker = maker.next_functions[0][0]
+    is_product = base is not tensor and maker.name() in _PRODUCTS
+    return base._version == 0 and (is_product or hasattr(base.grad_fn, "_raw_saved_result"))
 
 
 def _may_overlap_itself(tensor: Tensor) -> bool:
+    if tensor.is_contiguous():
+        return False
     reach = 0
     for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
         if size > 1 and stride <= reach:
             return True
         reach += stride * max(size - 1, 0)
     return False
+
+
+def is_plain_tensor(tensor: Tensor) -> bool:
+    """Whether it is dense, and of no class that may change what operators do, as DTensor does."""
+    kind = type(tensor)
+    if kind is torch.nn.Parameter or kind is Tensor:
+        return tensor.layout == torch.strided
+    return kind.__module__.startswith("torch._subclasses.")  # stand-ins, while torch traces
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._base is not None
 
 
 def is_concrete(tensor: Tensor) -> bool:
@@ -167,8 +230,8 @@ def refuse_nested_forward_mode() -> None:
         )
 
 
-def traceable(function: FunctionClass) -> FunctionClass:
-    """Lets `torch.compile` trace a Function that has a `jvp`, which Dynamo otherwise refuses."""
+def traceable(function: Traced) -> Traced:
+    """Lets `torch.compile` trace what Dynamo refuses, such as a Function that has a `jvp`."""
     if "torch._dynamo" in sys.modules:
         torch.compiler.allow_in_graph(function)
     else:
@@ -216,6 +279,20 @@ def calls_only_forward(modules: Iterable[torch.nn.Module]) -> bool:
         if module._backward_hooks or module._backward_pre_hooks:
             return False
     return True
+
+
+def is_users_function(node: Any) -> bool:
+    """Whether a Python Function's node comes from neither torch nor torchops."""
+    return node._forward_cls.__module__.partition(".")[0] not in ("torch", "torchops")
+
+
+def parameter_table(module: torch.nn.Module) -> Any:
+    """The module's own parameters by name: a dict, unless it is a TorchScript module."""
+    return module._parameters
+
+
+def set_parameter_table(module: torch.nn.Module, table: dict[str, Any]) -> None:
+    module.__dict__["_parameters"] = table
 
 
 def tensors_named(module: torch.nn.Module, names: Iterable[str]) -> list[Any]:

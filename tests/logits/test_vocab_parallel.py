@@ -78,9 +78,10 @@ def test_long_rows_are_rounded_once(sharded, dtype, inplace):
     options = {"reduction": "none", "ignore_index": 255, "inplace_backward": inplace}
     value, (gradient,) = sharded((5000, 2001), logits, labels.short(), **options)
     expected, (of_logits,) = value_and_gradients(whole_loss, logits.double(), labels, **options)
-    assert value.dtype == gradient.dtype == dtype
+    assert gradient.dtype == dtype
+    assert_close(value, expected.float())
     tolerance = {"rtol": max(torch.finfo(dtype).eps, 1e-5), "atol": 1e-6, "check_dtype": False}
-    assert_close((value, gradient), (expected, of_logits), **tolerance)
+    assert_close(gradient, of_logits, **tolerance)
 
 
 @pytest.mark.parametrize("sizes", [(1, 3), (2, 2), (4, 0), (1, 1, 2), (0, 3, 1)], ids=str)
@@ -196,6 +197,17 @@ def memory_reused(rank, inplace):
 def test_the_logits_are_overwritten_only_on_request(ranks_of_size):
     assert ranks_of_size(2).run(memory_reused, True) == [(True, False)] * 2
     assert ranks_of_size(2).run(memory_reused, False) == [(False, True)] * 2
+
+
+def parameter_survives(rank):
+    parameter = torch.nn.Parameter(torch.ones(2, 3, 6))
+    logits = parameter.unsafe_chunk(1)[0]
+    torchops.vocab_parallel_cross_entropy(logits, LABELS, inplace_backward=True).backward()
+    return bool((parameter == 1).all())
+
+
+def test_a_parameter_behind_an_untracked_alias_is_not_overwritten(ranks_of_size):
+    assert ranks_of_size(2).run(parameter_survives) == [True] * 2
 
 
 def differentiate_further(rank, how):

@@ -9,14 +9,7 @@ from torch import Tensor
 from torchops import _library
 from torchops._checks import check_device, check_flag, check_tensor
 from torchops._dtypes import compute_dtype
-from torchops.logits._conventions import (
-    MEAN,
-    NONE,
-    LossOptions,
-    bad_label,
-    divide_or_zero,
-    result_dtype,
-)
+from torchops.logits._conventions import MEAN, NONE, LossOptions, bad_label, divide_or_zero
 from torchops.logits._loss_checks import check_ignore_index, check_target, checked_options
 from torchops.logits._ranks import Ranks
 from torchops.logits._sharded import Shard, ShardedCrossEntropy
@@ -54,8 +47,7 @@ def vocab_parallel_cross_entropy(
             The options after it are those of :func:`cross_entropy`.
 
     Returns:
-        One number, or ``(...)`` for ``"none"``. It has the input's dtype; under autocast, half
-        types give float32.
+        One number, or ``(...)`` for ``"none"``. It is float32, or float64 for a float64 input.
 
     Raises:
         TypeError: an argument has the wrong type or dtype.
@@ -94,10 +86,13 @@ def _loss(
     elif len(weight) != classes:
         weight = weight.narrow(0, shard.first_class, classes)
     weight = weight.to(compute_dtype(input))
+    # Asked first, since a view of our own would count as one more holder of the memory.
+    may_overwrite = inplace_backward and _library.may_overwrite_in_backward(input, target, weight)
     logits = input.reshape(row_shape.numel(), classes)
+    if inplace_backward and logits.data_ptr() != input.data_ptr():
+        may_overwrite = _library.may_overwrite_in_backward(logits, target, weight)
     has_labels = not target.is_floating_point()
     target = target.reshape(-1).long() if has_labels else target.reshape(logits.shape)
-    may_overwrite = inplace_backward and _library.may_overwrite_in_backward(logits, target, weight)
 
     loss, target_weight = _library.apply(
         ShardedCrossEntropy, logits, target, weight, options, shard, may_overwrite
@@ -106,7 +101,7 @@ def _loss(
     if options.reduction == MEAN:
         divisor = target_weight.sum() if has_labels else loss.new_full((), len(logits))
         loss = divide_or_zero(loss, divisor)
-    result: Tensor = loss.to(result_dtype(input, _library.autocasts(input)))
+    result: Tensor = loss
     return result
 
 
