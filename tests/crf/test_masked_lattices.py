@@ -3,7 +3,6 @@
 import pytest
 import torch
 from torch.testing import assert_close
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import torchops
 from tests.crf.oracles import lattice_matrix, matrix_mean_field
@@ -80,20 +79,11 @@ def test_compiled(logits, pos):
     assert_close(actual, cropped_crf(logits, pos, 30, 20))
 
 
-class OperatorNames(TorchDispatchMode):
-    def __enter__(self):
-        self.names = set()
-        return super().__enter__()
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        self.names.add(operator.name())
-        return operator(*args, **(kwargs or {}))
-
-
 def test_the_lattices_own_mask_needs_no_build(logits, pos):
     mask = first(30, like=pos)
     lattice = torchops.Lattice(pos, mask=mask)
-    with OperatorNames() as called:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         refined(logits, lattice, mask)
-    assert "torchops::lattice_filter" in called.names
-    assert "torchops::lattice_build" not in called.names
+    called = {event.name for event in profile.events()}
+    assert "torchops::lattice_filter" in called
+    assert "torchops::lattice_build" not in called

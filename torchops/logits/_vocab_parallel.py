@@ -67,18 +67,19 @@ def vocab_parallel_cross_entropy(
     settings = (ignore_index, reduction, label_smoothing, z_loss, softcap, logit_scale)
     # The checks read tensors and wait for other ranks, which a compiled graph cannot hold.
     run = torch.compiler.disable(_loss) if torch.compiler.is_compiling() else _loss
-    loss: Tensor = run(input, target, Ranks(group, input), weight, settings, inplace_backward)
+    loss: Tensor = run(input, target, group, weight, settings, inplace_backward)
     return loss
 
 
 def _loss(
     input: Tensor,
     target: Tensor,
-    ranks: Ranks,
+    group: "dist.ProcessGroup | None",
     weight: Tensor | None,
     settings: tuple[Any, ...],
     inplace_backward: bool,
 ) -> Tensor:
+    ranks = Ranks(group, input)
     options, shard = _check_together(input, target, ranks, weight, settings, inplace_backward)
     row_shape, classes = input.shape[:-1], input.shape[-1]
     if weight is None:

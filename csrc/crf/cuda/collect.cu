@@ -23,7 +23,7 @@ __device__ __forceinline__ void load_block(Piece<T> (&block)[Width][PerRow], con
 }
 
 template <class T, int Width>
-__global__ void __launch_bounds__(kTilePoints, 4)
+__global__ void __launch_bounds__(kTilePoints, 3)
     collect_messages(RepeatedGrid grid, Panels panels, const __grid_constant__ Inbox<T> inbox,
                      T* messages, bool accumulate) {
   constexpr int kPerRow = lattice::kPieces<T, Width>;
