@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -30,7 +31,7 @@ class Ranks:
         ]
         # The same type on every rank, whatever tensors each was given.
         self.device = torch.device("cpu" if "cpu" in self.device_types else self.device_types[0])
-        bound = (group or dist.group.WORLD).bound_device_id
+        bound = cast(dist.ProcessGroup, group or dist.group.WORLD).bound_device_id
         if isinstance(sample, Tensor) and sample.device.type == self.device.type:
             self.device = sample.device
         elif bound is not None and bound.type == self.device.type:
