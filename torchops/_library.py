@@ -18,8 +18,6 @@ from torchops import _native
 
 Traced = TypeVar("Traced", bound=Callable[..., Any])
 
-_PRODUCTS = ("MmBackward0", "BmmBackward0", "AddmmBackward0")
-
 _library = torch.library.Library("torchops", "DEF")
 _warned_devices: set[str] = set()
 _functions_awaiting_dynamo: list[Callable[..., Any]] = []
@@ -163,17 +161,8 @@ def _owns_its_memory(tensor: Tensor, memory: torch.UntypedStorage) -> bool:
     """Whether no other tensor shares it unseen, as one can through `detach` or `unsafe_chunk`."""
     if not memory.resizable():  # borrowed, as from NumPy or DLPack
         return False
-    base = tensor if tensor._base is None else tensor._base
     # `memory` itself is a holder, and so are the tensor and its base.
-    if torch._C._storage_Use_Count(memory._cdata) <= (2 if base is tensor else 3):
-        return True
-    # Other holders are known to be harmless in two cases, unless it was written in place since:
-    # a result that its operator saved, and a product, of which `F.linear` itself returns a view.
-    maker: Any = base.grad_fn
-    if maker.name() == "UnsafeViewBackward0":  # how matmul gives its result a shape
-        maker = maker.next_functions[0][0]
-    is_product = base is not tensor and maker.name() in _PRODUCTS
-    return base._version == 0 and (is_product or hasattr(base.grad_fn, "_raw_saved_result"))
+    return torch._C._storage_Use_Count(memory._cdata) <= (2 if tensor._base is None else 3)
 
 
 def _may_overlap_itself(tensor: Tensor) -> bool:

@@ -153,3 +153,19 @@ def test_copies_that_need_no_gradient_of_positions(data, parameter, duplicate):
     lattice = torchops.Lattice(parameter)
     with torch.inference_mode():
         assert_close(duplicate(lattice).filter(data), plain_filter(data, parameter))
+
+
+@pytest.mark.parametrize("step", STEPS.values(), ids=STEPS)
+@pytest.mark.parametrize("size", [1, 100_000])
+def test_a_step_far_behind_the_positions(data, parameter, step, size):
+    farthest = torch.nn.Parameter(parameter.new_ones(size))
+    pos = parameter + farthest.mean()
+    for _ in range(100):
+        pos = pos + torch.nn.Parameter(parameter.new_zeros(()))
+    torchops.Lattice(pos)  # The next build stops at what this one found.
+    lattice = torchops.Lattice(pos + 1)
+    lattice.filter(data).sum().backward(retain_graph=True)
+    farthest.grad = torch.ones_like(farthest)
+    step(farthest)
+    with pytest.raises(RuntimeError, match="changed in place"):
+        lattice.filter(data).sum().backward()

@@ -77,6 +77,7 @@ CALLED = {
     "own_call": lambda layer: Tempered(6, 11),
     "patched_forward": with_patched_forward,
     "tensor_subclass": with_encoded_weight,
+    "scripted": torch.jit.script,
     "lazy": lambda layer: nn.LazyLinear(11),
 }
 FUSED = {
@@ -180,3 +181,9 @@ def test_a_layer_that_is_sharded_by_itself(ranks_of_size):
     loss.backward()
     results = ranks_of_size(2).run(with_a_sharded_layer, head, features, labels)
     assert_close(results, [(loss, twin.weight.grad)] * 2)
+
+
+def test_a_forward_that_is_patched_on_the_class(monkeypatch):
+    monkeypatch.setattr(nn.Linear, "forward", lambda self, input: 2 * F.linear(input, self.weight))
+    head, (features, labels) = changed_head("plain"), batch()
+    assert_close(head(features, labels), F.cross_entropy(head.linear(features).mT, labels))

@@ -39,8 +39,6 @@ def test_the_same_gradient_replaces_the_logits(device, layout, soft):
 
 
 def test_autograd_raises_if_it_still_needs_the_logits(leaf, labels):
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        overwriting(leaf.exp(), labels).backward()
     logits = leaf * 2
     other = logits.square().sum()
     overwriting(logits, labels).backward()
@@ -107,17 +105,17 @@ def test_a_parameter_is_safe_behind_an_alias_that_is_no_view(leaf, labels, name,
     assert_close(leaf.grad, before.grad)
 
 
-def test_a_saved_result_is_safe_behind_an_alias_with_its_own_version(leaf, labels):
+@pytest.mark.parametrize("alias", [lambda x: x, lambda x: x.unsafe_chunk(1)[0]])
+def test_a_result_that_its_operator_saved_is_safe(leaf, labels, alias):
     expected = torch.autograd.grad(F.cross_entropy(leaf.exp(), labels), leaf)
-    loss = overwriting(leaf.exp().unsafe_chunk(1)[0], labels)
-    assert_close(torch.autograd.grad(loss, leaf), expected)
+    assert_close(torch.autograd.grad(overwriting(alias(leaf.exp()), labels), leaf), expected)
 
 
 @pytest.mark.parametrize(
     "head",
     [
         lambda x, weight: F.linear(x, weight),
-        lambda x, weight: F.linear(x, weight, weight[0]),
+        lambda x, weight: F.linear(x.flatten(0, 1), weight, weight[0]),
         lambda x, weight: F.linear(x, weight).div_(2),
         lambda x, weight: Aliasing.apply(x, Tensor.clone),
     ],
@@ -130,11 +128,16 @@ def test_the_logits_of_usual_heads_are_overwritten(leaf, labels, head):
     assert not torch.equal(logits, before)
 
 
-def test_a_product_is_overwritten_through_any_number_of_views(leaf, labels):
-    logits = leaf.view(2, 3, 5) @ leaf.new_ones(5, 5)
-    before = logits.clone()
-    torchops.ScaledCriterion(overwriting, 2)(logits.view(6, 5), labels).backward()
-    assert not torch.equal(logits, before)
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize(
+    "keep",
+    [Tensor.detach, lambda x: torch.nn.Parameter(x.detach()), lambda x: x.unsafe_chunk(1)[0]],
+)
+def test_an_alias_of_a_heads_logits_is_safe(leaf, labels, keep, bias):
+    logits = F.linear(leaf.view(2, 3, 5), leaf.new_ones(5, 5), leaf[0] if bias else None)
+    kept, before = keep(logits), logits.clone()
+    overwriting(logits.view(6, 5), labels).backward()
+    assert torch.equal(kept, before)
 
 
 def test_ignored_where_the_target_shares_the_memory(leaf):

@@ -4,34 +4,35 @@ The checks are hooks on the copy. So they cost nothing in a filter, run only whe
 gradient is asked for, and reach compiled code that uses the lattice.
 """
 
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from torchops import _library
 
-# These bound the cost of a build, however large a network made the positions. An optimizer's step
-# changes the nearest parameters along with the rest.
-_MAX_NODES = 64
-_MAX_COPIES = 4
-_SMALL_TENSOR = 2**16
+# A larger parameter is compared at this many places. An optimizer's step changes nearly all.
+_SAMPLES = 2**12
+_LEAVES = "torchops leaves"
 
 
-def _nearest_leaves(tensor: Tensor) -> list[Tensor]:
+def _leaves_of(tensor: Tensor) -> list[Tensor]:
     """The tensors that a gradient of `tensor` ends in."""
-    if tensor.grad_fn is None:
+    root: Any = tensor.grad_fn
+    if root is None:
         return [tensor]
-    nodes = [tensor.grad_fn]
-    seen = set(nodes)
+    nodes, seen, leaves = [root], {root, None}, {}
     for node in nodes:
-        if len(nodes) >= _MAX_NODES:
-            break
-        for earlier, _ in node.next_functions:
-            if earlier is not None and earlier not in seen:
-                seen.add(earlier)
-                nodes.append(earlier)
-    return [node.variable for node in nodes if hasattr(node, "variable")]
+        if hasattr(node, "variable"):
+            leaves[id(node.variable)] = node.variable
+        elif _LEAVES in node.metadata:  # In a loop, each build would walk all the earlier steps.
+            leaves.update(node.metadata[_LEAVES])
+        else:
+            earlier = {source for source, _ in node.next_functions} - seen
+            seen |= earlier
+            nodes += earlier
+    root.metadata[_LEAVES] = leaves
+    return list(leaves.values())
 
 
 def _is_readable(leaf: Tensor) -> bool:
@@ -40,10 +41,16 @@ def _is_readable(leaf: Tensor) -> bool:
     return is_plain and leaf.untyped_storage().nbytes() > 0
 
 
-def _has_values(leaf: Tensor, values: Tensor) -> bool:
-    if leaf.shape != values.shape:
+def _sample(leaf: Tensor) -> Tensor:
+    values = leaf.detach()
+    # An odd step, so that it does not stay in one column of a matrix.
+    return values if leaf.numel() <= _SAMPLES else values.flatten()[:: leaf.numel() // _SAMPLES | 1]
+
+
+def _are_equal(current: Tensor, values: Tensor) -> bool:
+    if current.shape != values.shape:
         return False
-    current = leaf.detach().to(values)
+    current = current.to(values)
     # A masked position may be NaN.
     return current.equal(values) or current.allclose(values, rtol=0, atol=0, equal_nan=True)
 
@@ -54,13 +61,12 @@ class _RefuseOnceChanged:
     def __init__(self, name: str, given: Tensor, snapshot: Tensor) -> None:
         self.name = name
         self.leaves: list[tuple[Tensor, int | None, Tensor | None]] = []
-        largest = max(4 * given.numel(), _SMALL_TENSOR)
-        for index, leaf in enumerate(_nearest_leaves(given)):
+        for leaf in _leaves_of(given):
             values = None
             if leaf is given:
                 values = snapshot.detach()
-            elif index < _MAX_COPIES and leaf.numel() <= largest and _is_readable(leaf):
-                values = leaf.detach().clone()
+            elif _is_readable(leaf):
+                values = _sample(leaf).clone()
             self.leaves.append((leaf, _library.change_count(leaf), values))
 
     def __call__(self, gradient: Tensor | None) -> None:
@@ -68,11 +74,13 @@ class _RefuseOnceChanged:
             return
         can_wait = not (gradient.is_cuda and torch.cuda.is_current_stream_capturing())
         for leaf, count, values in self.leaves:
+            changed = _library.change_count(leaf) != count
             # Fused optimizers and writes to `.data` go uncounted, so values are the better witness.
             if values is not None and can_wait and _is_readable(leaf):
-                changed = not _has_values(leaf, values)
-            else:
-                changed = _library.change_count(leaf) != count
+                if values.shape == leaf.shape:
+                    changed = not _are_equal(leaf.detach(), values)
+                else:
+                    changed = changed or not _are_equal(_sample(leaf), values)
             if changed:
                 raise RuntimeError(
                     f"this Lattice's {self.name}, or a tensor that it was computed from, has "

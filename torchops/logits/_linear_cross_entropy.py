@@ -23,6 +23,7 @@ from torchops.logits._loss_checks import (
 )
 from torchops.logits._loss_module import LossModule
 
+_LINEAR_FORWARD = nn.Linear.forward  # kept, since some libraries patch the class
 _HOLDS_ALL_LOGITS = (
     "LinearCrossEntropyLoss cannot fuse a `linear` that has hooks, a forward of its own or a "
     "special kind of weight, so it calls that layer and holds all the logits in memory"
@@ -164,7 +165,9 @@ def _check_layer(input: Tensor, linear_weight: Tensor, linear_bias: Tensor | Non
 def _is_plain_linear(layer: nn.Module) -> bool:
     """Whether calling it is `F.linear` of its `weight` and `bias`, and nothing else."""
     kind = type(layer)
-    is_inherited = kind.forward is nn.Linear.forward and kind.__call__ is nn.Module.__call__
+    if not issubclass(kind, nn.Linear):
+        return False
+    is_inherited = kind.forward is _LINEAR_FORWARD and kind.__call__ is nn.Module.__call__
     return is_inherited and _library.calls_only_forward((layer,))
 
 
