@@ -8,6 +8,7 @@ export PATH := $(BIN):$(PATH)
 # sources, then in PyTorch's index; macOS has no such build, and takes the plain one.
 CPU_TORCH := torch==2.13.0
 CPU_TORCH_INDEX := https://download.pytorch.org/whl/cpu
+BUILD_SCRIPTS := pyproject.toml setup.py tools/build_table.py tools/toolchain.py
 NATIVE_SOURCES := $(shell find csrc -type f)
 PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 8
 
@@ -74,7 +75,7 @@ $(VENV)/has-torch:
 	$(BIN)/pip install -q "pip>=25.1" "setuptools>=77" ninja numpy
 	touch $@
 
-$(VENV)/installed: $(VENV)/has-torch setup.py pyproject.toml $(NATIVE_SOURCES)
+$(VENV)/installed: $(VENV)/has-torch $(BUILD_SCRIPTS) $(NATIVE_SOURCES)
 	@echo "Compiling torchops: about two minutes on two cores."
 	$(BIN)/pip install -q --no-build-isolation -e ".[test]"
 	touch $@

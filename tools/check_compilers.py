@@ -7,23 +7,20 @@ import shlex
 import sys
 from collections.abc import Callable
 
+from tools.build_table import CXX_FLAGS, INSTRUCTION_SETS, RELEASE_FLAGS, library_sources
 from tools.checklist import Failed, argument_parser, expect, need, run, run_checks
 from tools.native_build import (
     BUILD,
-    LANGUAGE_FLAGS,
     PLAIN_THREADS,
-    RELEASE_FLAGS,
     ROOT,
     SOURCES,
     Ninja,
-    library_sources,
     torch_folder,
 )
 
 DRIVER = ROOT / "tests" / "aarch64"
 KERNEL_TESTS = ["--device=cpu", "-m", "not slow and not compiles and not unemulated"]
 CROSS_COMPILER = "aarch64-linux-gnu-g++", "Debian's g++-aarch64-linux-gnu"
-INSTRUCTION_SETS = ["baseline", "avx2", "avx512"]
 
 
 def run_tests(arguments: list[str], **variables: str) -> str:
@@ -54,12 +51,12 @@ def clang() -> str:
     expect(record["libraries"], f"nothing was built: {record['no_cpu_reason']}")
     script = "import torch; print(torch.backends.cpu.get_cpu_capability().lower())"
     capability = run([sys.executable, "-c", script], ROOT).split()[-1]
-    widest = INSTRUCTION_SETS.index(capability) if capability in INSTRUCTION_SETS else 0
+    widest = list(INSTRUCTION_SETS).index(capability) if capability in INSTRUCTION_SETS else 0
     results = []
     for name, file_name in record["libraries"].items():
         library = folder / "torchops" / file_name
         expect(b"clang version" in library.read_bytes(), f"clang did not compile {library}")
-        if INSTRUCTION_SETS.index(name.removeprefix("cpu_")) > widest:
+        if list(INSTRUCTION_SETS).index(name.removeprefix("cpu_")) > widest:
             results.append(f"{name} compiled, but this CPU cannot run it")
         else:
             results.append(f"{name} {run_tests(KERNEL_TESTS, _TORCHOPS_CPU_LIBRARY=str(library))}")
@@ -70,7 +67,7 @@ def aarch64(name: str, compiler: list[str]) -> str:
     """The kernels run in a driver that needs no torch for Arm. The bindings are only compiled."""
     qemu = need("qemu-aarch64", "Debian's qemu-user")
     ninja = Ninja(BUILD / name)
-    command = [*compiler, *LANGUAGE_FLAGS, *RELEASE_FLAGS, "-DNDEBUG", "-fPIC", *include_flags()]
+    command = [*compiler, *RELEASE_FLAGS, "-DNDEBUG", "-fPIC", *include_flags()]
     objects = []
     for source in [*library_sources(SOURCES, "cpu"), *sorted(DRIVER.glob("*.cpp")), PLAIN_THREADS]:
         compiled = ninja.compile(source, str(source.relative_to(ROOT)), command)
@@ -99,7 +96,7 @@ def macos() -> str:
     """Only compiles, with the headers of macOS and of libc++ that come with Zig's clang."""
     zig = need("python-zig", "`pip install ziglang`")
     ninja = Ninja(BUILD / "macos")
-    command = [zig, "c++", "--target=aarch64-macos", *LANGUAGE_FLAGS, *include_flags(), "-g0"]
+    command = [zig, "c++", "--target=aarch64-macos", *CXX_FLAGS, *include_flags(), "-g0"]
     sources = library_sources(SOURCES, "cpu")
     for source in sources:
         ninja.compile(source, str(source.relative_to(ROOT)), command)

@@ -11,15 +11,8 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from tools.native_build import (
-    BUILD,
-    LANGUAGE_FLAGS,
-    SOURCES,
-    BuildError,
-    Ninja,
-    library_sources,
-    torch_folder,
-)
+from tools.build_table import NVCC_FLAGS, library_sources
+from tools.native_build import BUILD, SOURCES, BuildError, Ninja, torch_folder
 
 ARCHITECTURES = ["80", "90"]
 # torch.utils.cpp_extension adds these to the real build.
@@ -31,13 +24,11 @@ TORCH_FLAGS = [
     "--expt-relaxed-constexpr",
 ]
 FLAGS = [
-    *LANGUAGE_FLAGS,
+    *NVCC_FLAGS,
     *TORCH_FLAGS,
     *(f"-gencode=arch=compute_{number},code=sm_{number}" for number in ARCHITECTURES),
-    "-O3",
-    "-DUSE_CUDA",
     "--Werror=all-warnings",
-    "-Xcompiler=-fvisibility=hidden,-Wall,-Wextra,-Werror,-Wno-psabi",
+    "-Xcompiler=-Wall,-Wextra,-Werror",
     "-Xcompiler=-Wno-missing-field-initializers",  # Fields that are left out are zeroed.
     "-Xptxas=-v",
 ]

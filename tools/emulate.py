@@ -10,25 +10,16 @@ import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from tools.native_build import (
-    BUILD,
-    CXX,
-    LANGUAGE_FLAGS,
-    ROOT,
-    SOURCES,
-    BuildError,
-    Ninja,
-    library_sources,
-    torch_folder,
-)
+from tools.build_table import CXX_FLAGS, library_sources
+from tools.native_build import BUILD, CXX, ROOT, SOURCES, BuildError, Ninja, torch_folder
 
 EMULATOR = ROOT / "tests" / "emulator"
 FOLDER = BUILD / "emulator"
-COMPILER = [*CXX, *LANGUAGE_FLAGS, "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing"]
+COMPILER = [*CXX, *CXX_FLAGS, "-fPIC", "-fno-strict-aliasing"]
 CUDA_HEADERS = [f"-I{EMULATOR / 'include'}"]
 KERNEL_FLAGS = [
     *CUDA_HEADERS,
-    *["-x", "c++", "-include", "cuda_runtime.h", "-O1", "-fno-math-errno", "-Wno-psabi"],
+    *["-x", "c++", "-include", "cuda_runtime.h", "-O1"],
     *["-gdwarf-4", "-g1"],  # addr2line 2.40 names the wrong files with DWARF 5.
     # Instrumentation only: runtime/access_checks.cpp answers the calls that it inserts.
     "-fsanitize=thread,alignment,bounds,shift-exponent,integer-divide-by-zero",

@@ -13,25 +13,19 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from tools.build_table import CXX_FLAGS, INSTRUCTION_SETS, library_sources
 from tools.native_build import (
     BUILD,
     CXX,
-    LANGUAGE_FLAGS,
     PLAIN_THREADS,
     ROOT,
     SOURCES,
     BuildError,
     Ninja,
-    library_sources,
     torch_folder,
 )
 
-FLAGS = ["-O1", "-g1", "-fPIC", "-fvisibility=hidden", "-fno-math-errno", "-Wno-psabi"]
-INSTRUCTION_SETS = {
-    "baseline": [],
-    "avx2": ["-march=x86-64-v3"],
-    "avx512": ["-march=x86-64-v4"],
-}
+COMPILER = [*CXX, *CXX_FLAGS, "-O1", "-g1", "-fPIC"]
 ADDRESS_OPTIONS = [
     "abort_on_error=1",  # so that pytest names the test
     "allocator_may_return_null=1",
@@ -104,7 +98,7 @@ def build(
     """The library. `mutant` is one more replacement, and leaves the usual library as it is."""
     instruction_set = instruction_set or default_instruction_set()
     ninja = Ninja(BUILD / "sanitize" / sanitizer.name / instruction_set)
-    command = [*CXX, *LANGUAGE_FLAGS, *FLAGS, *sanitizer.flags, *INSTRUCTION_SETS[instruction_set]]
+    command = [*COMPILER, *sanitizer.flags, *INSTRUCTION_SETS[instruction_set]]
     command += [f"-I{SOURCES}", f"-I{torch_folder() / 'include'}"]
     prefix = f"mutants/{mutant[0]}/" if mutant else ""
     objects = []

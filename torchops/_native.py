@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 _PACKAGE = Path(__file__).parent
-_INSTRUCTION_SETS = ("baseline", "avx2", "avx512")  # each runs wherever a later one does
 
 
 @dataclass(frozen=True)
@@ -35,18 +34,27 @@ def _load(path: Path, description: Any) -> Kernels:
     return Kernels(loaded=description)
 
 
+def runnable_instruction_sets() -> list[str]:
+    """Those that this CPU can run, built or not, narrowest first."""
+    names: list[str] = build["instruction_sets"]
+    capability = torch.backends.cpu.get_cpu_capability().lower()
+    return names[: names.index(capability) + 1] if capability in names else names[:1]
+
+
 def _load_cpu() -> Kernels:
-    # The tests substitute other builds of the same bindings, such as the CUDA emulator.
+    # The tests substitute other builds of the same bindings, such as the CUDA emulator. A
+    # variable reaches every process that they start, whatever its folder and its import path.
     if substitute := os.environ.get("_TORCHOPS_CPU_LIBRARY"):
         return _load(Path(substitute), Path(substitute).stem)
     if reason := build.get("no_cpu_reason"):
         return Kernels(failure=reason)
-    capability = torch.backends.cpu.get_cpu_capability().lower()
-    best = _INSTRUCTION_SETS.index(capability) if capability in _INSTRUCTION_SETS else 0
-    for name in reversed(_INSTRUCTION_SETS[: best + 1]):
+    runnable = runnable_instruction_sets()
+    for name in reversed(runnable):
         if file_name := build["libraries"].get(f"cpu_{name}"):
             return _load(_PACKAGE / file_name, name)
-    return Kernels(failure=f"none of the libraries that were built runs on this CPU ({capability})")
+    return Kernels(
+        failure=f"none of the libraries that were built runs on this CPU ({runnable[-1]})"
+    )
 
 
 def _load_cuda() -> Kernels:

@@ -14,7 +14,8 @@ import setuptools
 import torch
 from torch.utils import cpp_extension
 
-from tools.native_build import LANGUAGE_FLAGS, RELEASE_FLAGS, ROOT
+from tools.build_table import INSTRUCTION_SETS, NVCC_FLAGS, RELEASE_FLAGS
+from tools.native_build import ROOT
 
 NVCC = """#!/bin/sh
 case "$1" in
@@ -48,6 +49,7 @@ def configure(tmp_path, monkeypatch):
             write_script(tmp_path / name, f"#!/bin/sh\n{body}\n")
         options = {}
         monkeypatch.chdir(ROOT)
+        monkeypatch.setattr(sys, "path", list(sys.path))
         monkeypatch.setattr(os, "environ", {"PATH": str(tmp_path), **switches})
         monkeypatch.setattr(torch.version, "cuda", torch_cuda)
         monkeypatch.setattr(cpp_extension, "CUDA_HOME", None)
@@ -57,7 +59,6 @@ def configure(tmp_path, monkeypatch):
             libraries={each.name.removeprefix("torchops._") for each in options["ext_modules"]},
             reason=names["NO_CUDA_REASON"],
             cpu_reason=names["NO_CPU_REASON"],
-            flags=names["COMMON_FLAGS"] + names["HOST_FLAGS"],
             options=options,
         )
 
@@ -109,8 +110,12 @@ def test_an_unknown_value_is_refused(configure, switch):
         configure(**{switch: "yes"})
 
 
-def test_the_checks_compile_with_the_flags_of_the_real_build(configure):
-    assert {*LANGUAGE_FLAGS, *RELEASE_FLAGS} == set(configure().flags)
+def test_each_library_has_the_flags_of_the_table(configure, monkeypatch):
+    monkeypatch.setattr(platform, "machine", lambda: "x86_64")
+    *cpu, cuda = (each.extra_compile_args for each in configure().options["ext_modules"])
+    assert cpu == [RELEASE_FLAGS + flags for flags in INSTRUCTION_SETS.values()]
+    assert set(cuda["cxx"]) >= set(RELEASE_FLAGS)
+    assert set(cuda["nvcc"]) >= set(NVCC_FLAGS)
 
 
 NO_COMPILER = pytest.mark.parametrize(
@@ -227,3 +232,4 @@ def test_nothing_of_an_earlier_build_stays_for_the_wheel(configure, tmp_path):
     assert (package / "_native.py").exists()
     record = json.loads((package / "_build.json").read_text())
     assert (record["libraries"], record["no_cpu_reason"]) == ({}, build.cpu_reason)
+    assert record["instruction_sets"] == list(INSTRUCTION_SETS)
