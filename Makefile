@@ -34,8 +34,7 @@ fuzz: install $(VENV)/group-fuzz
 	$(BIN)/python tools/fuzz_caffe.py
 
 check-installs: install $(VENV)/group-cross
-	$(BIN)/python -m tools.check_compilers
-	$(BIN)/python -m tools.check_installs $(ARGS)
+	$(BIN)/python -m pytest checks -v -ra $(ARGS)
 
 check-cuda: install
 	$(BIN)/python -m tools.compile_cuda

@@ -2,12 +2,14 @@
 
 import fcntl
 import importlib.util
+import io
 import os
 import shlex
 import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
 SOURCES = ROOT / "csrc"
@@ -55,22 +57,23 @@ class Ninja:
 
     def run(self) -> None:
         # Imported late: the tests import this module also where only a system's ninja is installed.
-        from ninja import BIN_DIR, ninja_syntax
+        from ninja import BIN_DIR
+        from ninja.ninja_syntax import Writer, escape
+
+        script: Any = io.StringIO()  # ninja's annotations wrongly ask for a str.
+        writer = Writer(script, width=sys.maxsize)  # Wrapping a line can lose a path's spaces.
+        writer.rule("compile", "$shell", "$out", depfile="$out.d", deps="gcc")
+        writer.rule("link", "$shell", "$out")
+        for rule, output, inputs, shell in self.steps:
+            target, *needs = (escape(str(path)) for path in (output, *inputs))
+            writer.build([target], rule, needs, variables={"shell": escape(shell)})
 
         self.folder.mkdir(parents=True, exist_ok=True)
         jobs = os.environ.get("MAX_JOBS", str(os.cpu_count()))
+        command = [os.path.join(BIN_DIR, "ninja"), "--quiet", "-k0", f"-j{jobs}"]
         with (self.folder / "lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)  # pytest-xdist's workers share objects.
-            with (self.folder / "build.ninja").open("w") as file:
-                writer = ninja_syntax.Writer(file, width=sys.maxsize)
-                writer.rule("compile", "$shell", "$out", depfile="$out.d", deps="gcc")
-                writer.rule("link", "$shell", "$out")
-                for rule, output, inputs, shell in self.steps:
-                    target, *needs = (ninja_syntax.escape(str(path)) for path in (output, *inputs))
-                    writer.build(
-                        target, rule, needs, variables={"shell": ninja_syntax.escape(shell)}
-                    )
-            command = [os.path.join(BIN_DIR, "ninja"), "--quiet", "-k0", f"-j{jobs}"]
+            (self.folder / "build.ninja").write_text(script.getvalue())
             if subprocess.run(command, cwd=self.folder).returncode != 0:
                 raise BuildError(f"the build in {self.folder} failed")
 

@@ -52,7 +52,7 @@ jobs:
       - run: make lint
       - run: sudo apt-get update && sudo apt-get install -y clang g++-aarch64-linux-gnu qemu-user
       - run: .venv/bin/pip install --group cross
-      - run: PATH="$PWD/.venv/bin:$PATH" python -m tools.check_compilers --strict
+      - run: PATH="$PWD/.venv/bin:$PATH" python -m pytest checks/test_compilers.py -v -ra --no-skips
 
   sdist:
     runs-on: ubuntu-24.04
@@ -82,7 +82,7 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.12"
-      - run: pip install cibuildwheel==4.4.0
+      - run: pip install cibuildwheel==4.4.0 pytest
       - run: cibuildwheel --output-dir wheelhouse # pyproject.toml has its settings.
       - uses: actions/upload-artifact@v6
         with:
@@ -92,6 +92,5 @@ jobs:
       - name: Try that wheel under each torch, and the other ways to install
         if: matrix.os == 'ubuntu-24.04'
         run: >-
-          python -m tools.check_installs --strict --wheel wheelhouse/*.whl
-          wheel torch-2.11-cpu torch-2.13-cpu torch-2.14-cpu
-          git-isolated git editable no-ninja no-compiler compile-error
+          python -m pytest checks/test_installs.py -v -ra --no-skips --wheel="$(ls wheelhouse/*.whl)"
+          -k "not cuda and not second_python and not test_the_workflow"

@@ -1,6 +1,6 @@
 """The kernels in another machine's driver.cpp, against plain torch in float64 on this one.
 
-`python -m tools.check_compilers` builds the driver, and gives its command in _TORCHOPS_DRIVER.
+checks/test_compilers.py builds the driver, and gives its command in _TORCHOPS_DRIVER.
 """
 
 import os

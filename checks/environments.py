@@ -10,7 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tools.checklist import Skipped, expect, run
+import pytest
+
+from checks.commands import run
 
 PROBE = Path(__file__).with_name("probe.py")
 SUPPORTED_PYTHONS = [f"3.{minor}" for minor in range(10, 15)]
@@ -37,7 +39,7 @@ def find_second_python() -> str:
         for candidate in candidates:
             if candidate and python_version(candidate) == version:
                 return candidate
-    raise Skipped("no other Python 3.10 or later was found; name one with --python")
+    pytest.skip("no other Python 3.10 or later was found; name one with --second-python")
 
 
 class Environment:
@@ -99,13 +101,9 @@ class Torch:
         version = self.version + ("+cpu" if self.build == "cpu" else "")
         # An index that does not answer fails here, and so is not taken for one without this build.
         if version not in re.split(r"[\s,]+", environment.run(*LIST_TORCH_VERSIONS)):
-            raise Skipped(f"pip's sources have no torch {version}")
+            pytest.skip(f"pip's sources have no torch {version}")
         partial = folder.with_name(f"{folder.name}-partial")
         shutil.rmtree(partial, ignore_errors=True)
         # With ==, a version would also match its +cpu build.
         environment.install("--no-compile", "--target", partial, f"torch==={version}")
         return partial.rename(folder)
-
-    def confirm(self, report: dict[str, Any]) -> None:
-        found = report["torch"].partition("+")[0], "cuda" if report["torch_cuda"] else "cpu"
-        expect(found == (self.version, self.build), f"expected {self}, but ran under {found}")

@@ -1,1 +1,0 @@
-"""What `python -m tools.check_installs` is made of."""
