@@ -2,18 +2,26 @@
 
 import copy
 import dataclasses
-from collections import ChainMap, UserDict, UserList, deque
-from collections.abc import Callable, Mapping
+from collections import OrderedDict, UserList, defaultdict, deque
+from collections.abc import Callable, ItemsView, KeysView, Mapping, MappingView
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+from torchops.criterion._mappings import (
+    attributes_of,
+    computes_its_values,
+    is_written_in_python,
+    with_reads_replaced,
+)
 
 _SEQUENCES = (list, deque)
-_BUILT_WHOLE = (tuple, set, frozenset)
-_KEPT_IN_ATTRIBUTES = (UserDict, UserList, ChainMap)
-_ATOMS = (int, float, str, type(None))
-_LEAVES = (Tensor, *_ATOMS)
+_DICT_VIEWS: tuple[Any, ...] = (type({}.keys()), type({}.values()), type({}.items()))
+_BUILT_WHOLE = (tuple, set, frozenset, *_DICT_VIEWS)
+_KEPT_IN_ATTRIBUTES = (Mapping, MappingView, UserList, nn.ParameterDict, nn.ParameterList)
+_LEAVES = (Tensor, int, float, str, type(None))
 # Attributes can lead to the whole program.
 _DEEPEST_OBJECT = 4
 # Compiled code has no `id` for containers, so there it cannot tell a cycle from great depth.
@@ -31,7 +39,7 @@ class _Container:
         self.inner: dict[Any, int] = {}
         self.outer: list[int] = []
         self.depth = 0
-        self.is_changed = False
+        self.is_changed = self.is_lazy = False
         self.copy: Any = None
 
 
@@ -58,6 +66,7 @@ def _replace_in(values: list[Any], replace: Replace, in_objects: bool) -> list[A
         return [replace(value) if isinstance(value, Tensor) else value for value in values]
     containers = _containers_in(values, in_objects)
     pending = [container for container in containers if _replace_parts(container, replace)]
+    pending += [container for container in containers if container.is_lazy]
     changed = []
     while pending:
         container = pending.pop()
@@ -68,10 +77,17 @@ def _replace_in(values: list[Any], replace: Replace, in_objects: bool) -> list[A
     # Every copy exists before any is filled, so that a cycle leads back to the copy.
     mutable = [one for one in changed if not isinstance(one.original, _BUILT_WHOLE)]
     for container in mutable:
-        container.copy = _shallow_copy(container)
+        if container.is_lazy:
+            container.copy = with_reads_replaced(container.original, partial(_replace_one, replace))
+        else:
+            container.copy = _shallow_copy(container)
     for container in mutable:
         _fill(container, _final_parts(container, containers))
     return containers[0].copy if changed else values
+
+
+def _replace_one(replace: Replace, value: Any) -> Any:
+    return _replace_in([value], replace, in_objects=False)[0]
 
 
 def _containers_in(values: list[Any], in_objects: bool) -> list[_Container]:
@@ -109,25 +125,20 @@ def _opened(value: Any, any_object: bool) -> _Container | None:
     if hasattr(type(value), "__dataclass_fields__"):
         names = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
         return _Container(value, {name: getattr(value, name) for name in names}, True)
-    if isinstance(value, Mapping) and not _keeps_values_in_attributes(value):
-        return _Container(value, dict(value.items()), False)
-    if isinstance(value, (Mapping, UserList)):
+    if isinstance(value, Mapping) and computes_its_values(value):
+        # Compiled code can make no class, and one that is written in C may allow no subclass.
+        if torch.compiler.is_compiling() or not is_written_in_python(value):
+            return _Container(value, dict(value.items()), False)
+        if not any_object:
+            lazy = _Container(value, {}, True)
+            lazy.is_lazy = True
+            return lazy
+    if isinstance(value, _KEPT_IN_ATTRIBUTES):
         # Setting an item on a shallow copy could write to a dict that the original shares.
-        return _Container(value, dict(value.__dict__), True)
-    if any_object and hasattr(value, "__dict__") and not callable(value):
-        return _Container(value, dict(value.__dict__), True)
+        return _Container(value, attributes_of(value), True)
+    if any_object and is_written_in_python(value) and not callable(value):
+        return _Container(value, attributes_of(value), True)
     return None
-
-
-def _keeps_values_in_attributes(mapping: Mapping[Any, Any]) -> bool:
-    if isinstance(mapping, _KEPT_IN_ATTRIBUTES):
-        return True
-    if not hasattr(mapping, "__dict__"):
-        return False
-    kept = list(mapping.__dict__.values())
-    kept += [value for inner in kept if isinstance(inner, dict) for value in inner.values()]
-    identities = {id(value) for value in kept if not isinstance(value, _ATOMS)}
-    return all(isinstance(value, _ATOMS) or id(value) in identities for value in mapping.values())
 
 
 def _replace_parts(container: _Container, replace: Replace) -> bool:
@@ -162,6 +173,15 @@ def _fill(container: _Container, parts: dict[Any, Any]) -> None:
             object.__setattr__(container.copy, key, part)  # a dataclass may be frozen
         else:
             container.copy[key] = part
+    original = container.original
+    if isinstance(original, dict) and type(container.copy) not in (dict, OrderedDict, defaultdict):
+        # Such a dict may offer its items as attributes too.
+        attributes = getattr(original, "__dict__", {})
+        if attributes is original:
+            container.copy.__dict__ = container.copy
+        for name, value in attributes.items():
+            if name in parts and value is original[name]:
+                container.copy.__dict__[name] = parts[name]
 
 
 def _final_parts(container: _Container, containers: list[_Container]) -> dict[Any, Any]:
@@ -176,5 +196,10 @@ def _final_parts(container: _Container, containers: list[_Container]) -> dict[An
 
 
 def _built_whole(original: Any, parts: list[Any]) -> Any:
+    if isinstance(original, _DICT_VIEWS):
+        if isinstance(original, ItemsView):
+            return dict(parts).items()
+        is_keys = isinstance(original, KeysView)
+        return dict.fromkeys(parts).keys() if is_keys else dict(enumerate(parts)).values()
     is_named_tuple = hasattr(original, "_fields")
     return type(original)(*parts) if is_named_tuple else type(original)(parts)
