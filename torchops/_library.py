@@ -195,10 +195,6 @@ def is_plain_tensor(tensor: Tensor) -> bool:
     return kind.__module__.startswith("torch._subclasses.")  # stand-ins, while torch traces
 
 
-def is_view(tensor: Tensor) -> bool:
-    return tensor._base is not None
-
-
 def is_concrete(tensor: Tensor) -> bool:
     """Whether reading the tensor's value is possible, and leaves no constant in a traced graph."""
     if torch.compiler.is_compiling() or is_transformed() or torch.jit.is_tracing():
@@ -279,11 +275,6 @@ def calls_only_forward(modules: Iterable[torch.nn.Module]) -> bool:
         if module._backward_hooks or module._backward_pre_hooks:
             return False
     return True
-
-
-def is_users_function(node: Any) -> bool:
-    """Whether a Python Function's node comes from neither torch nor torchops."""
-    return node._forward_cls.__module__.partition(".")[0] not in ("torch", "torchops")
 
 
 def parameter_table(module: torch.nn.Module) -> Any:

@@ -12,8 +12,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.autograd import forward_ad
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.func import functional_call
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -84,6 +86,14 @@ def on_a_worker(function, x):
         return pool.submit(function, x).result()
 
 
+def new_leaf(x):
+    return x.detach().requires_grad_()
+
+
+def slope(result, x):
+    return torch.autograd.grad(result.sum(), x, create_graph=True)[0]
+
+
 def fused_loss(x, weight, bias):
     labels = torch.arange(4, device=x.device) % 3
     return torchops.linear_cross_entropy(x, weight, labels, linear_bias=bias)
@@ -113,11 +123,36 @@ ROUTES = TRACEABLE | {
     "recomputing a Function": lambda m, x: Recomputing.apply(
         lambda y: fused_loss(y, m.layer.weight, m.layer.bias), x
     ),
+    "recomputing a Function, list": lambda m, x: Recomputing.apply(
+        lambda y: fused_loss(y, *m.listed), x
+    ),
+    "recomputing, given a parameter": lambda m, x: x * Recomputing.apply(m.layer, m.listed[1]),
+    "recomputing, detached": lambda m, x: x * Recomputing.apply(m.layer, new_leaf(x)),
+    "reentrant, detached": lambda m, x: x * reentrant(m.by_attribute, new_leaf(x)),
+    "reentrant, dummy": lambda m, x: x * reentrant(lambda _: m.layer(x.detach()), new_leaf(x)),
+    "reentrant, detached, twice": lambda m, x: (
+        x * reentrant(m.layer, reentrant(m.by_list, new_leaf(x)))
+    ),
+    "with another leaf": lambda m, x: x * fused_loss(new_leaf(x), *m.listed) * m.layer(new_leaf(x)),
+    "vmap": lambda m, x: torch.vmap(m.by_attribute)(x) * torch.vmap(torch.sin)(m.layer.bias),
+    "func.grad": lambda m, x: torch.func.grad(lambda y: m.by_attribute(y).sum())(x),
+    "func.grad of a parameter": lambda m, x: torch.func.grad(
+        lambda b: (m.layer(x) * b).sin().sum()
+    )(m.layer.bias),
+    "jacrev, list": lambda m, x: torch.func.jacrev(m.by_list)(x),
+    "penalty": lambda m, x: slope(m.by_list(x), x),
+    "inner step": lambda m, x: m.layer(x) * slope(m.by_attribute(x), m.layer.bias),
+    "functional_call": lambda m, x: (
+        m.layer(x)
+        * functional_call(m.layer, {name: 2 * p for name, p in m.layer.named_parameters()}, x)
+    ),
+    "functional_call, input": lambda m, x: m.layer(functional_call(m.layer, {"bias": x[0]}, x)),
     "adjoint": lambda m, x: Adjoint.apply(m.by_attribute, x, *m.parameters()),
     "adjoint, list": lambda m, x: Adjoint.apply(m.by_attribute, x, *m.listed),
     "another thread": lambda m, x: on_a_worker(m.by_attribute, x),
     "inside an object": lambda m, x: torch.distributions.Normal(m.by_list(x), m.listed[1].exp()),
 }
+DOUBLE_BACKWARD = {"penalty", "inner step"}  # which torch does not compile
 
 
 def total(result):
@@ -159,6 +194,8 @@ def test_every_route(device, x, route, method, scale):
     criterion.param_grad_scale = scale
     for _ in range(2):
         assert_scaled(criterion, module, x, parameter_scale=scale)
+    assert module.layer.weight is module.listed[0]
+    assert module.layer.bias is module.listed[1]
 
 
 @pytest.mark.parametrize("route", ROUTES)
@@ -227,24 +264,59 @@ def test_a_closures_tensor_is_not_scaled(device, x):
     assert outside.grad.tolist() == [4, 4, 4]
 
 
-def test_a_share_that_cannot_be_told_apart_is_refused():
-    outside = torch.ones(3, requires_grad=True)
-    criterion = wrapped(Criterion(lambda m, x: x + m.listed[1] * outside))
+@pytest.mark.parametrize("how", ["result", "kept", "vmap", "recomputed"])
+def test_a_share_that_cannot_be_told_apart_is_refused(how):
+    def route(m, x):
+        m.kept = reentrant(mixed.add, x) if how == "recomputed" else x + mixed
+        return x.sin() if how == "kept" else m.kept
+
+    module = Criterion(route)
+    mixed = module.layer.bias * torch.ones(3, requires_grad=True)
+    criterion = torch.vmap(wrapped(module)) if how == "vmap" else wrapped(module)
     with pytest.raises(ValueError, match="pass that tensor as an argument"):
-        criterion(torch.ones(3, requires_grad=True))
+        criterion(torch.ones(2, 3, requires_grad=True)).sum().backward()
 
 
-def test_a_second_derivative_is_scaled_or_refused(device, x):
-    def penalty_gradient(run, module):
-        (slope,) = torch.autograd.grad(run(x.requires_grad_()).sum(), x, create_graph=True)
-        return torch.autograd.grad(slope.square().sum(), module.layer.weight)[0]
+def test_such_a_tensor_may_be_read_without_its_gradient(x):
+    module = Criterion(lambda m, x: m.layer(x) * mixed.detach() * (2 * mixed).sum().item())
+    mixed = module.to(x.device).layer.bias * new_leaf(x)
+    assert_scaled(wrapped(module, x.device), module, x)
 
-    module = Criterion(Criterion.by_attribute).to(device)
-    criterion = ScaledCriterion(module, param_grad_scale=-3)
-    assert_close(penalty_gradient(criterion, module), -3 * penalty_gradient(module, module))
-    module.route = Criterion.by_list
-    with pytest.raises(NotImplementedError, match="create_graph"):
-        penalty_gradient(criterion, module)
+
+@pytest.mark.parametrize(
+    "route",
+    ["attribute", "list", "both", "list into a Function", "checkpoint, list", "another thread"],
+)
+def test_a_second_derivative(device, x, route):
+    def penalty_gradient(run):
+        of_input = slope(run(x.requires_grad_()).sin(), x)
+        return of_input, torch.autograd.grad(of_input.square().sum(), module.listed)
+
+    module = Criterion(ROUTES[route]).to(device)
+    of_input, of_parameters = penalty_gradient(module)
+    expected = of_input, [-3 * gradient for gradient in of_parameters]
+    assert_close(penalty_gradient(ScaledCriterion(module, param_grad_scale=-3)), expected)
+
+
+def test_a_parameters_tangent(device, x):
+    def tangent(run, name):
+        with forward_ad.dual_level():
+            dual = forward_ad.make_dual(module.layer.bias.detach(), x[0])
+            return forward_ad.unpack_dual(functional_call(run, {name: dual}, x)).tangent
+
+    module = Criterion(lambda m, x: torchops.softmax(m.layer.bias, 0) * m.layer(x)).to(device)
+    actual = tangent(wrapped(module, device), "criterion.layer.bias")
+    assert_close(actual, -3 * tangent(module, "layer.bias"))
+
+
+@pytest.mark.parametrize("route", ["attribute", "func.grad", "inner step"])
+def test_func_grad_of_the_parameters(device, x, route):
+    def gradients(run):
+        loss = torch.func.grad(lambda given: total(functional_call(run, given, x)))
+        return list(loss(dict(run.named_parameters())).values())
+
+    module = Criterion(ROUTES[route]).to(device)
+    assert_close(gradients(wrapped(module, device)), [-3 * g for g in gradients(module)])
 
 
 @pytest.mark.parametrize("route", ["attribute", "list"])
@@ -388,7 +460,7 @@ def test_a_compiled_wrapper_within_an_eager_one(device, x):
 
 
 @pytest.mark.compiles
-@pytest.mark.parametrize("route", sorted(ROUTES.keys() - TRACEABLE.keys()))
+@pytest.mark.parametrize("route", sorted(ROUTES.keys() - TRACEABLE.keys() - DOUBLE_BACKWARD))
 def test_what_one_graph_cannot_hold_is_compiled_in_pieces(device, x, route):
     module = Criterion(ROUTES[route]).to(device)
     assert_scaled(compiled(wrapped(module, device)), module, x)

@@ -9,6 +9,7 @@ import weakref
 import pytest
 import torch
 
+from tests.criterion.test_parameter_routes import Recomputing
 from tests.criterion.test_scaled_criterion import Pair
 from torchops import ScaledCriterion
 
@@ -52,6 +53,55 @@ class ReadOnlyDict(dict):
         raise TypeError("read-only")
 
 
+class Slotted(collections.abc.Mapping):
+    __slots__ = ("__entries",)
+
+    def __init__(self, entries):
+        self.__entries = entries
+
+    def __getitem__(self, key):
+        return self.__entries[key]
+
+    def __iter__(self):
+        return iter(self.__entries)
+
+    def __len__(self):
+        return len(self.__entries)
+
+    def first(self):
+        return self.__entries[0]
+
+
+class Lazy(collections.abc.Mapping):
+    def __init__(self, load):
+        self.load, self.reads = load, 0
+
+    def __getitem__(self, key):
+        self.reads += 1
+        return [self.load()]
+
+    def __iter__(self):
+        return iter(range(10_000))
+
+    def __len__(self):
+        return 10_000
+
+    def first(self):
+        return self[0][0]
+
+
+class AttrDict(dict):
+    def __init__(self, **items):
+        super().__init__(**items)
+        self.__dict__ = self
+
+
+class MirroredDict(dict):
+    def __init__(self, **items):
+        super().__init__(**items)
+        self.__dict__.update(items)
+
+
 # Those that keep their class.
 CONTAINERS = {
     "UserDict": lambda x: collections.UserDict({0: x}),
@@ -81,7 +131,47 @@ def test_tensors_are_found_in_other_containers(name, compiled):
     loss.backward()
     assert input.grad == 1.5
     assert container[0] is input
-    assert kind is (type(container) if name in CONTAINERS else dict)
+    if name == "computed Mapping" and not compiled:
+        assert issubclass(kind, Computed)
+    else:
+        assert kind is (type(container) if name in CONTAINERS else dict)
+
+
+# How each is made, and read.
+READ_OTHERWISE = {
+    "slots": (lambda x: Slotted({0: x}), lambda given: given.first()),
+    "lazy": (lambda x: Lazy(lambda: x), lambda given: given.first()),
+    "weak": (lambda x: weakref.WeakValueDictionary({0: x}), lambda given: given.get(0)),
+    "AttrDict": (lambda x: AttrDict(a=x), lambda given: given.a),
+    "mirrored dict": (lambda x: MirroredDict(a=x), lambda given: given.a),
+    "values": (lambda x: {0: x}.values(), sum),
+    "keys": (lambda x: {x: 0}.keys(), sum),
+    "items": (lambda x: collections.OrderedDict(a=x).items(), lambda given: dict(given)["a"]),
+    "a Mapping's values": (lambda x: Batch(x, "train").values(), sum),
+    "ParameterDict": (lambda x: torch.nn.ParameterDict({"a": x}), lambda given: given["a"]),
+    "ParameterList": (lambda x: torch.nn.ParameterList([x]), sum),
+}
+
+
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.compiles)])
+@pytest.mark.parametrize("name", READ_OTHERWISE)
+def test_a_container_keeps_its_ways_of_being_read(name, compiled):
+    make, read = READ_OTHERWISE[name]
+    input = torch.nn.Parameter(torch.ones(()))
+    container, criterion = make(input), ScaledCriterion(lambda given: 3 * read(given), 0.5)
+    if compiled:
+        torch.compiler.reset()
+        criterion = torch.compile(criterion, backend="aot_eager")
+    criterion(container).backward()
+    assert input.grad == 1.5
+    (3 * read(container)).backward()
+    assert input.grad == 4.5
+
+
+def test_only_the_criterion_reads_a_lazy_mapping():
+    lazy = Lazy(lambda: torch.ones(()))
+    assert ScaledCriterion(lambda given: given[7][0], 0.5)(lazy) == 1
+    assert lazy.reads == 1
 
 
 def test_tensors_are_found_in_a_set():
@@ -160,7 +250,7 @@ def nested(count):
     return lambda: ScaledCriterion(len, 0.5)(value)
 
 
-def reading_a_growing_graph(count):
+def reading_a_growing_graph(count, is_wrapped_anew=False):
     layer = torch.nn.Linear(1, 1)
     states = [torch.ones(1, requires_grad=True)]
     layer.register_forward_hook(lambda _, args, result: result * states[-1])
@@ -169,12 +259,34 @@ def reading_a_growing_graph(count):
     def run():
         for _ in range(count):
             states.append(states[-1].sin())
-            criterion(torch.ones(1))
+            (ScaledCriterion(layer, 0.5) if is_wrapped_anew else criterion)(torch.ones(1))
 
     return run
 
 
-@pytest.mark.parametrize("job", [in_a_list, nested, reading_a_growing_graph])
+def with_a_new_wrapper_each_step(count):
+    return reading_a_growing_graph(count, is_wrapped_anew=True)
+
+
+def recomputing_each_block(count):
+    class Block(torch.nn.Linear):
+        def forward(self, x):
+            return Recomputing.apply(super().forward, x)
+
+    criterion = ScaledCriterion(torch.nn.Sequential(*[Block(1, 1) for _ in range(count)]), 0.5)
+    return lambda: criterion(torch.ones(1, requires_grad=True)).backward()
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        in_a_list,
+        nested,
+        reading_a_growing_graph,
+        with_a_new_wrapper_each_step,
+        recomputing_each_block,
+    ],
+)
 def test_the_work_grows_as_the_job_does(job):
     assert lines_run(job(1000)) < 11 * lines_run(job(100))
 

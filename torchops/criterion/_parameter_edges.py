@@ -1,156 +1,201 @@
-"""Scales the gradient on edges of a call's graph that lead to a parameter past its scaled view.
+"""Scales the gradient on the edges that lead from one call's graph to the parameters.
 
-They arise where a parameter is read from a list or a closure, by compiled or TorchScript code or
-on another thread, or is of a class that gets no view.
-
-The call's graph is bounded by the nodes that scale its inputs and parameters. A node that depends
-on one of those is inside the call, so a hook on it touches no other loss. Any other node may be
-older than the call, as a cast that autocast has cached is. If it depends on parameters alone, the
-edges from inside to it are scaled.
+A node is inside the call if it is known to be, or depends on one that is, so a hook on it touches
+no other loss. Any other node may be shared, as a cast that autocast has cached is. If it depends on
+parameters alone, the edges from inside to it are scaled.
 """
 
-from collections.abc import Hashable, Iterable, Sequence
+import itertools
+import math
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import FunctionCtx
 from torch.autograd.graph import get_gradient_edge
 
 from torchops.criterion._scale_grad import Scale, times
 
 Node = Any  # torch's annotations take `metadata` for a method
 
-# What a node depends on, as bits.
-_CALL, _PARAMETER, _OTHER = 1, 2, 4
+# What a node depends on, as bits. The last is an edge from inside to parameters and others at once.
+_CALL, _PARAMETER, _OTHER, _INSEPARABLE = 1, 2, 4, 8
+
+_clock = itertools.count()
 
 
-def nodes_of(tensors: Iterable[Tensor]) -> dict[Tensor, Node]:
-    return {t: t.grad_fn or get_gradient_edge(t).node for t in tensors if t.requires_grad}
+class Span:
+    """When a call ran. It is the key of that call's marks on the nodes."""
+
+    def __init__(self) -> None:
+        self.start, self.end = next(_clock), math.inf
+
+    def close(self) -> None:
+        self.end = next(_clock)
 
 
-def functions_within(
-    roots: Iterable[Node], boundary: Iterable[Node], key: Hashable
-) -> list[Node] | None:
-    """The Python Functions between `roots` and `boundary`; None if some path gets past it."""
-    seen, functions = set(boundary), []
-    pending = [root for root in set(roots) if root not in seen]
-    if not all(root.next_functions for root in pending):
-        return None
-    seen.update(pending)
-    while pending:
-        node = pending.pop()
-        if key in node.metadata:  # an earlier call has been here
-            return None
-        if isinstance(node, torch.autograd.function.FunctionCtx):
-            functions.append(node)
-        for source, _ in node.next_functions:
-            if source is not None and source not in seen:
-                if hasattr(source, "variable"):
-                    return None
-                seen.add(source)
-                pending.append(source)
-    return functions
+def levels_of(tensor: Tensor) -> list[Tensor]:
+    """It and the tensors that `torch.func` has wrapped in it, as far as they have a graph."""
+    inner = torch.func.debug_unwrap(tensor, recurse=False)
+    below = [] if inner is tensor else levels_of(inner)
+    return [tensor, *below] if tensor.requires_grad else below
 
 
-def mark_as_scaled(node: Node, key: Hashable) -> None:
-    """Later calls with the same key will not look below it."""
-    node.metadata[key] = _OTHER
+def nodes_of(tensors: Iterable[Any]) -> set[Node]:
+    levels = [level for t in tensors if isinstance(t, Tensor) for level in levels_of(t)]
+    return {t.grad_fn or get_gradient_edge(t).node for t in levels}
 
 
-def mark_as_boundary(node: Node, key: Hashable) -> None:
-    """For a key that serves one call only."""
+def mark_as_inside(node: Node, key: Hashable) -> None:
     node.metadata[key] = _CALL
 
 
 class Edges:
-    """Walks one call's graph. What it learns of older nodes stays on them, under `key`."""
+    """Walks one call's graph, each node once. The hooks hold this, so it holds none of their nodes.
+
+    `follow` gets each Python Function inside, and whether that was handed a parameter.
+    """
 
     def __init__(
         self,
-        boundary: Iterable[Node],
-        parameters: dict[int, Tensor],
+        parameters: Iterable[Tensor],
         scale: Scale,
-        key: Hashable,
+        follow: Callable[["Edges", Node, bool], None] | None = None,
+        key: Hashable = None,
     ) -> None:
-        self.parameters, self.scale, self.key = parameters, scale, key
-        # `functional_call` may have put the results of a computation in the parameters' place.
-        self.sources = {p.grad_fn: _PARAMETER for p in parameters.values() if p.grad_fn is not None}
-        self.sources.update(dict.fromkeys(boundary, _CALL))
-        self.has_hooks = False
-        self.functions: list[Node] = []  # Python Functions, but for those given a bare parameter
+        self.scale, self.follow, self.span = scale, follow, Span()
+        self.key = self.span if key is None else key
+        self.parameters: dict[int, Tensor] = {}  # by id, which is quicker than a tensor's hash
+        self.computed: set[Node] = set()  # `functional_call` puts any tensor in a parameter's place
+        for parameter in parameters:
+            self._add(parameter)
+        # Later calls with these parameters reuse the marks, and so skip old recurrent state.
+        self.shared_key = hash(tuple(self.parameters))
+        self.has_hooks = self.is_paused = False
 
-    def scaled(self, result: Tensor, root: Node) -> Tensor:
-        """Scales the edges below `result`, whose node is `root`. Returns it, or a copy."""
-        self._walk(root)
-        if not self._leads_to_parameters(root):
-            return result
-        result = result.clone()
-        assert result.grad_fn is not None
-        self._scale(result.grad_fn, [0])
-        mark_as_scaled(result.grad_fn, self.key)
+    def _add(self, parameter: Tensor) -> None:
+        for level in (parameter, *levels_of(parameter)):
+            self.parameters[id(level)] = level
+            if level.grad_fn is not None:
+                self.computed.add(level.grad_fn)
+
+    def adopt(self, parameter: Tensor) -> None:
+        """Takes in one that is put in the Module during the call, unless the call computed it."""
+        if parameter.grad_fn is None or not self.walk(parameter.grad_fn) & _CALL:
+            self._add(parameter)
+
+    def end_at(self, scaled: Tensor) -> None:
+        """Notes a tensor of the call's own whose gradient is scaled already."""
+        for level in levels_of(scaled):
+            if level.grad_fn is not None:
+                self._mark(level.grad_fn, _CALL)
+
+    def is_from_parameters(self, tensor: Tensor, ends: Collection[Node] = ()) -> bool:
+        """Whether it is a parameter, or was computed from those alone, and nothing scales it."""
+        node = tensor.grad_fn
+        if node is not None:
+            return self.walk(node, ends) == _PARAMETER
+        return id(tensor) in self.parameters and not (ends and nodes_of([tensor]) & set(ends))
+
+    def scaled(self, tensor: Tensor, make: Callable[[Tensor], Tensor], level: int = 0) -> Tensor:
+        """`make(tensor)`, a view or a copy, with its gradient scaled at that level."""
+        result = make(tensor)
+        node = levels_of(result)[level].grad_fn
+        self._scale(node, [0])
+        self._mark(node, _CALL)
         return result
 
-    def _walk(self, root: Node) -> None:
-        pending: list[tuple[Node, list[Any] | None]] = [(root, None)]
+    def finished(self, result: Tensor, ends: Collection[Node] = ()) -> Tensor:
+        """Scales the edges below a tensor that leaves the call. Returns it, or a copy."""
+        self.check(result, ends)
+        levels = levels_of(result)
+        if levels and levels[0].grad_fn is not None:
+            _refuse_if(self.walk(levels[0].grad_fn, ends) == _PARAMETER | _OTHER)
+        if levels and self.is_from_parameters(levels[0], ends):
+            return self.scaled(result, torch.clone)
+        return result
+
+    def check(self, kept: Tensor, ends: Collection[Node] = ()) -> None:
+        """Scales the edges below a tensor that cannot be replaced."""
+        for level in levels_of(kept)[:1]:
+            if level.grad_fn is not None:
+                _refuse_if(self.walk(level.grad_fn, ends) & _INSEPARABLE != 0)
+
+    def walk(self, root: Node, ends: Collection[Node] = (), is_inside: bool = False) -> int:
+        """What `root` depends on. `ends` count as inside, and what is below them does not."""
+        known: dict[Node, int] = {None: 0}
+        pending: list[tuple[Node, list[Node] | None]] = [(root, None)]
         while pending:
             node, below = pending.pop()
             if below is not None:
-                self._leave(node, below)
-            elif node in self.sources:
+                known[node] = self._leave(
+                    node, [known[n] for n in below], is_inside and not pending
+                )
+            elif node in known:
                 continue
-            elif not node.next_functions:
-                is_parameter = id(getattr(node, "variable", None)) in self.parameters
-                self.sources[node] = _PARAMETER if is_parameter else _OTHER
-            elif self.key in node.metadata:
-                self.sources[node] = node.metadata[self.key]
+            elif (sources := _CALL if node in ends else self._recall(node)) is not None:
+                known[node] = sources
             else:
                 below = [source for source, _ in node.next_functions]
                 pending.append((node, below))
-                pending.extend((source, None) for source in below if source is not None)
+                pending.extend((source, None) for source in below)
+        return known[root]
 
-    def _leave(self, node: Node, below: list[Any]) -> None:
-        sources = 0
+    def _recall(self, node: Node) -> int | None:
+        if node in self.computed:
+            return _PARAMETER
+        if not node.next_functions:
+            return _PARAMETER if id(getattr(node, "variable", None)) in self.parameters else _OTHER
+        marks = node.metadata
+        sources: int | None = marks.get(self.key)
+        if sources is None and self.shared_key in marks:
+            earlier, span = marks[self.shared_key]
+            if span.end < self.span.start:  # a call around or within this one scales as well
+                return _OTHER if earlier & _CALL else int(earlier)
+        return sources
+
+    def _mark(self, node: Node, sources: int) -> None:
+        node.metadata.update({self.key: sources, self.shared_key: (sources, self.span)})
+
+    def _leave(self, node: Node, below: list[int], is_inside: bool) -> int:
+        sources = _CALL if is_inside else 0
         for source in below:
-            sources |= 0 if source is None else self.sources[source]
-        if not sources & _CALL:
-            self.sources[node] = node.metadata[self.key] = sources
-            return
-        self.sources[node] = _CALL
-        mark_as_scaled(node, self.key)
-        places = [i for i, source in enumerate(below) if self._leads_to_parameters(source)]
-        if places:
-            self._scale(node, places)
-        is_function = isinstance(node, torch.autograd.function.FunctionCtx)
-        if is_function and (not places or hasattr(node, "run_function")):
-            self.functions.append(node)
-
-    def _leads_to_parameters(self, node: Node | None) -> bool:
-        sources = 0 if node is None else self.sources[node]
-        if sources == _PARAMETER | _OTHER:
-            raise ValueError(
-                "the criterion reads a tensor that is none of its arguments, and was computed both "
-                "from its parameters and from other tensors that require a gradient, so the "
-                "parameters' share cannot be scaled; pass that tensor as an argument, and read "
-                "parameters as attributes of their Module"
+            sources |= source
+        if sources & _CALL:
+            sources = _CALL | (
+                _INSEPARABLE if _PARAMETER | _OTHER in below else sources & _INSEPARABLE
             )
-        return sources == _PARAMETER
+            places = [place for place, source in enumerate(below) if source == _PARAMETER]
+            if places:
+                self._scale(node, places)
+            if self.follow is not None and isinstance(node, FunctionCtx):
+                self.follow(self, node, bool(places))
+        self._mark(node, sources)
+        return sources
 
     def _scale(self, node: Node, places: list[int]) -> None:
         self.has_hooks = True
-        node.register_hook(partial(_scale_gradients, places, self.scale))
+        node.register_hook(partial(self._scale_gradients, places))
+
+    def _scale_gradients(
+        self, places: list[int], gradients: Sequence[Tensor | None], upstream: Any
+    ) -> tuple[Tensor | None, ...]:
+        scaled = list(gradients)
+        if torch.is_grad_enabled():  # the graph that the node has just made is the call's too
+            ends = nodes_of(upstream)
+            scaled = [None if g is None else self.finished(g, ends) for g in scaled]
+        for place in () if self.is_paused else places:
+            gradient = scaled[place]
+            scaled[place] = None if gradient is None else times(gradient, self.scale)
+        return tuple(scaled)
 
 
-def _scale_gradients(
-    places: list[int], scale: Scale, gradients: Sequence[Tensor | None], _: Any
-) -> tuple[Tensor | None, ...]:
-    if torch.is_grad_enabled():  # the graph that is being made would lead to the bare parameter
-        raise NotImplementedError(
-            "with create_graph=True, ScaledCriterion can scale only plain parameters that the "
-            "criterion reads as attributes of their Module, not those in a list or in compiled code"
+def _refuse_if(is_inseparable: bool) -> None:
+    if is_inseparable:
+        raise ValueError(
+            "the criterion reads a tensor that is none of its arguments, and was computed both "
+            "from its parameters and from other tensors that require a gradient, so the "
+            "parameters' share cannot be scaled; pass that tensor as an argument"
         )
-    scaled = list(gradients)
-    for place in places:
-        gradient = gradients[place]
-        scaled[place] = None if gradient is None else times(gradient, scale)
-    return tuple(scaled)

@@ -1,7 +1,7 @@
 """ScaledCriterion: any loss, with its value kept and its gradients scaled."""
 
 from collections.abc import Callable
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from torchops import _library
 from torchops._checks import check_callable
+from torchops.criterion._containers import tensors_in
 from torchops.criterion._eager_call import EagerCall
 from torchops.criterion._scale_grad import Scale, as_tensor, never_learns, snapshot
 from torchops.criterion._traced_call import call_traced
@@ -58,6 +59,7 @@ class ScaledCriterion(nn.Module):
     ) -> None:
         super().__init__()
         check_callable("criterion", criterion)
+        _check_is_no_script_method(criterion)
         self.criterion = criterion
         for name, scale in zip(_SCALES, (grad_scale, param_grad_scale), strict=True):
             self.register_buffer(name, None)
@@ -119,8 +121,8 @@ class ScaledCriterion(nn.Module):
         input_scale, own_scale = snapshot(self.grad_scale), self.param_grad_scale
         scales = input_scale, input_scale if own_scale is None else snapshot(own_scale)
         if is_compiling:
-            return call_traced(self, _module_of(criterion), *scales, criterion, args, kwargs)
-        call = EagerCall(self, _module_of(criterion), *scales)
+            return call_traced(_module_of(criterion), *scales, criterion, args, kwargs)
+        call = EagerCall(_module_of(criterion), *scales)
         try:
             args, kwargs = call.start(args, kwargs)
             result = criterion(*args, **kwargs)
@@ -148,10 +150,29 @@ def _module_of(criterion: Callable[..., Any]) -> nn.Module | None:
 
     A method's is not made a child: it is often the wrapper's own parent.
     """
+    while isinstance(criterion, FunctionType) and hasattr(criterion, "__wrapped__"):
+        criterion = criterion.__wrapped__  # a decorator, such as `torch.compile`
     if isinstance(criterion, nn.Module):
         return criterion
     owner = criterion.__self__ if isinstance(criterion, MethodType) else None
     return owner if isinstance(owner, nn.Module) else None
+
+
+def _check_is_no_script_method(criterion: Any) -> None:
+    """Such a method does not lead back to its Module. One that reads no parameter needs none."""
+    if not isinstance(criterion, torch.ScriptMethod):
+        return
+    method: Any = criterion
+    graph = method.inlined_graph
+    values = {next(graph.inputs()).unique(): method.owner}
+    for node in graph.findAllNodes("prim::GetAttr"):
+        value = getattr(values.get(node.input().unique()), node.s("name"), None)
+        values[node.output().unique()] = value
+    if any(tensor.requires_grad for tensor in tensors_in(list(values.values()))):
+        raise TypeError(
+            "criterion is a TorchScript method that reads parameters, which cannot be scaled "
+            "without their Module; pass the Module, or a Module that calls the method"
+        )
 
 
 def _check_has_parameters(criterion: Callable[..., Any]) -> None:

@@ -10,14 +10,13 @@ from torch import Tensor, nn
 from torchops import _library
 from torchops.criterion._containers import replace_in_arguments, replace_in_result, tensors_in
 from torchops.criterion._eager_call import EagerCall
-from torchops.criterion._parameter_edges import Edges, mark_as_boundary, nodes_of
+from torchops.criterion._parameter_edges import Edges, mark_as_inside
 from torchops.criterion._scale_grad import Scale, Scaled, scale_grad, view_maker
 
 _uncompiled: Any = functools.cache(torch.compiler.disable)
 
 
 def call_traced(
-    wrapper: nn.Module,
     module: nn.Module | None,
     input_scale: Scale,
     scale: Scale,
@@ -29,8 +28,7 @@ def call_traced(
     if not torch.compiler.is_compiling():
         # Dynamo met a graph break within the `try` below, and so runs this function as it is. It
         # still compiles the criterion in pieces, but must leave the steps around it alone.
-        call = EagerCall(wrapper, module, input_scale, scale)
-        call.has_read_without_gradient = True  # the reads of compiled pieces go unseen
+        call = EagerCall(module, input_scale, scale)
         try:
             args, kwargs = _uncompiled(EagerCall.start)(call, args, kwargs)
             result = criterion(*args, **kwargs)
@@ -53,7 +51,7 @@ def call_traced(
             return result
         results = tensors_in(result, in_objects=True)
         _scale_other_routes(results, list(inputs.made.values()), list(views.made), scale)
-        return replace_in_result(result, _copied_if_view)
+        return replace_in_result(result, _copied)
     finally:
         for table, name, parameter in places:
             table[name] = parameter
@@ -65,7 +63,7 @@ def call_traced(
 def _marked_view(parameter: Tensor, scale: Scale) -> Tensor:
     view = view_maker()(parameter, scale)
     if view.grad_fn is not None:
-        mark_as_boundary(view.grad_fn, scale)
+        mark_as_inside(view.grad_fn, scale)
     return view
 
 
@@ -74,11 +72,14 @@ def _scale_other_routes(
     results: list[Tensor], inputs: list[Tensor], parameters: list[Tensor], scale: Scale
 ) -> None:
     """The hooks are traced with the rest of backward. An exported program would lose them."""
-    by_id = {id(parameter): parameter for parameter in parameters}
-    edges = Edges(nodes_of(inputs).values(), by_id, scale, key=scale)
-    roots = nodes_of(results).items()
-    needs_copy = any(edges.scaled(tensor, root) is not tensor for tensor, root in roots)
-    if needs_copy or (edges.has_hooks and torch.compiler.is_exporting()):
+    edges = Edges(parameters, scale, key=scale)
+    for input in inputs:
+        edges.end_at(input)
+    try:
+        needs_eager = any(edges.finished(tensor) is not tensor for tensor in results)
+    except ValueError:  # an eager call knows more of what the criterion itself has computed
+        needs_eager = True
+    if needs_eager or (edges.has_hooks and torch.compiler.is_exporting()):
         # To Dynamo, this kind of error is a graph break.
         raise NotImplementedError(
             "ScaledCriterion can put this criterion in one graph only if it reads its parameters "
@@ -86,6 +87,6 @@ def _scale_other_routes(
         )
 
 
-def _copied_if_view(tensor: Tensor) -> Tensor:
+def _copied(tensor: Tensor) -> Tensor:
     # Compiled code would make a view of a parameter again from the bare one, without the scale.
-    return tensor.clone() if tensor.requires_grad and _library.is_view(tensor) else tensor
+    return tensor.clone() if tensor.requires_grad else tensor
