@@ -17,6 +17,7 @@ from tests.criterion.test_parameter_routes import (
     assert_scaled,
     compiled,
     new_leaf,
+    on_a_worker,
     reentrant,
     total,
     wrapped,
@@ -98,6 +99,19 @@ def test_a_tensor_that_was_computed_from_parameters(x, how):
 def test_torchscript_under_vmap(x):
     module = torch.jit.trace(nn.Linear(3, 2), torch.ones(3))
     assert_scaled(torch.vmap(wrapped(module)), module, x)
+
+
+@pytest.mark.parametrize("runner", [reentrant, Recomputing.apply])
+@pytest.mark.parametrize(
+    "kind", ["torchscript", "thread", pytest.param("compiled", marks=pytest.mark.compiles)]
+)
+def test_recomputing_what_shows_no_operators(x, runner, kind):
+    module = Criterion(lambda m, x: runner(hidden, x))
+    if kind == "thread":
+        hidden = partial(on_a_worker, module.layer)
+    else:
+        hidden = compiled(module.layer) if kind == "compiled" else torch.jit.script(module.layer)
+    assert_scaled(wrapped(module), module, x)
 
 
 class Tagged(torch.Tensor):

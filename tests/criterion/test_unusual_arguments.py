@@ -131,8 +131,8 @@ def test_tensors_are_found_in_other_containers(name, compiled):
     loss.backward()
     assert input.grad == 1.5
     assert container[0] is input
-    if name == "computed Mapping" and not compiled:
-        assert issubclass(kind, Computed)
+    if name == "computed Mapping":
+        assert issubclass(kind, (Computed, dict) if compiled else Computed)
     else:
         assert kind is (type(container) if name in CONTAINERS else dict)
 

@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from torchops.criterion._mappings import (
     attributes_of,
     computes_its_values,
-    is_written_in_python,
     with_reads_replaced,
 )
 
@@ -127,7 +126,7 @@ def _opened(value: Any, any_object: bool) -> _Container | None:
         return _Container(value, {name: getattr(value, name) for name in names}, True)
     if isinstance(value, Mapping) and computes_its_values(value):
         # Compiled code can make no class, and one that is written in C may allow no subclass.
-        if torch.compiler.is_compiling() or not is_written_in_python(value):
+        if torch.compiler.is_compiling() or type(value).__new__ is not object.__new__:
             return _Container(value, dict(value.items()), False)
         if not any_object:
             lazy = _Container(value, {}, True)
@@ -136,7 +135,11 @@ def _opened(value: Any, any_object: bool) -> _Container | None:
     if isinstance(value, _KEPT_IN_ATTRIBUTES):
         # Setting an item on a shallow copy could write to a dict that the original shares.
         return _Container(value, attributes_of(value), True)
-    if any_object and is_written_in_python(value) and not callable(value):
+    if (
+        any_object
+        and (hasattr(value, "__dict__") or hasattr(value, "__slots__"))
+        and not callable(value)
+    ):
         return _Container(value, attributes_of(value), True)
     return None
 

@@ -9,10 +9,6 @@ from typing import Any
 from torch import Tensor
 
 
-def is_written_in_python(value: Any) -> bool:
-    return hasattr(value, "__dict__") or hasattr(value, "__slots__")
-
-
 def attributes_of(value: Any) -> dict[str, Any]:
     return {**getattr(value, "__dict__", {}), **_slots_of(value)}
 

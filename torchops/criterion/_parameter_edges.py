@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from functools import partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -69,6 +70,8 @@ class Edges:
         self.key = self.span if key is None else key
         self.parameters: dict[int, Tensor] = {}  # by id, which is quicker than a tensor's hash
         self.computed: set[Node] = set()  # `functional_call` puts any tensor in a parameter's place
+        # By id. What depends on one is inside, as the graph that a checkpoint recomputes is.
+        self.detached: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
         for parameter in parameters:
             self._add(parameter)
         # Later calls with these parameters reuse the marks, and so skip old recurrent state.
@@ -147,7 +150,10 @@ class Edges:
         if node in self.computed:
             return _PARAMETER
         if not node.next_functions:
-            return _PARAMETER if id(getattr(node, "variable", None)) in self.parameters else _OTHER
+            leaf = id(getattr(node, "variable", None))
+            if leaf in self.parameters:
+                return _PARAMETER
+            return _CALL if leaf in self.detached else _OTHER
         marks = node.metadata
         sources: int | None = marks.get(self.key)
         if sources is None and self.shared_key in marks:

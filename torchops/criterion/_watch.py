@@ -62,6 +62,8 @@ class Watch(TorchFunctionMode):
         for tensor, view in views.values():
             if result is view:  # as from a cast that had nothing to do
                 return tensor
+        if function is Tensor.detach:
+            self.edges.detached[id(result)] = result
         _mapped(result, self._note)
         return result
 
