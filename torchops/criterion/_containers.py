@@ -18,7 +18,7 @@ from torchops.criterion._mappings import (
 
 _SEQUENCES = (list, deque)
 _DICT_VIEWS: tuple[Any, ...] = (type({}.keys()), type({}.values()), type({}.items()))
-_BUILT_WHOLE = (tuple, set, frozenset, *_DICT_VIEWS)
+_BUILT_WHOLE: tuple[Any, ...] = (tuple, set, frozenset, *_DICT_VIEWS)
 _KEPT_IN_ATTRIBUTES = (Mapping, MappingView, UserList, nn.ParameterDict, nn.ParameterList)
 _LEAVES = (Tensor, int, float, str, type(None))
 # Attributes can lead to the whole program.
@@ -117,7 +117,7 @@ def _containers_in(values: list[Any], in_objects: bool) -> list[_Container]:
 
 
 def _opened(value: Any, any_object: bool) -> _Container | None:
-    if isinstance(value, (*_SEQUENCES, *_BUILT_WHOLE)):
+    if isinstance(value, _SEQUENCES + _BUILT_WHOLE):
         return _Container(value, dict(enumerate(value)), False)
     if isinstance(value, dict):
         return _Container(value, dict(value.items()), False)
