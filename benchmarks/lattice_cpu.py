@@ -14,7 +14,7 @@ from timing import describe, print_table, time_cpu
 from torch import Tensor
 
 import torchops
-from torchops.lattice._lattice import TransientLattice
+from torchops.lattice import build_lattice, filter_on
 
 
 class Peer:
@@ -42,7 +42,7 @@ class Peer:
 def check_against_peer(case: Case) -> None:
     peer, data = Peer(case), case.data()
     peer.build_and_step()
-    filtered = TransientLattice(case.pos, offset=False).filter(data, True)
+    filtered = filter_on(build_lattice(case.pos, offset=False), data, True)
     ours = (data.log() + filtered).softmax(1)[0].flatten(1).numpy()
     assert np.abs(np.array(peer.state[0]) - ours).mean() < 1e-5
 

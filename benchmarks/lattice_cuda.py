@@ -11,8 +11,7 @@ from timing import describe, print_table
 from torch import Tensor
 
 import torchops
-from torchops.lattice import _reference
-from torchops.lattice._lattice import plan_call
+from torchops.lattice import _reference, build_lattice
 
 
 def calls(case: Case) -> dict[str, Callable[[], Any]]:
@@ -23,7 +22,7 @@ def calls(case: Case) -> dict[str, Callable[[], Any]]:
     last = data.movedim(1, -1).contiguous().movedim(-1, 1)
     half = data.bfloat16()
     # The plain kernels gather and scatter with torch's operators, on the same built lattice.
-    plain_call = plan_call(data, lattice._structure, None, normalize=True)
+    route = build_lattice(pos).route(torch.float32)
 
     def with_backward() -> tuple[Tensor, ...]:
         return torch.autograd.grad(torchops.permutohedral_filter(*inputs, True), inputs, cotangent)
@@ -32,7 +31,7 @@ def calls(case: Case) -> dict[str, Callable[[], Any]]:
         "Build and filter": lambda: torchops.permutohedral_filter(data, pos, True),
         "With backward": with_backward,
         "Filter": lambda: lattice.filter(data, True),
-        "Filter in plain torch": lambda: _reference.filter(*plain_call)[0],
+        "Filter in plain torch": lambda: _reference.filter(data, route, True)[0],
         "Filter, GPU time": lambda: lattice.filter(data, True),
         "channels_last": lambda: lattice.filter(last, True),
         "bfloat16": lambda: lattice.filter(half, True),

@@ -1,6 +1,7 @@
 """A fast, differentiable permutohedral filter and fused losses for PyTorch."""
 
 from torchops._info import __version__, info
+from torchops._public import publish as _publish
 from torchops.crf._dense_crf import DenseCRF, dense_crf
 from torchops.crf._labels import logits_from_labels
 from torchops.crf._loss import DenseCRFLoss, dense_crf_loss
@@ -52,3 +53,4 @@ __all__ = [
     "softmax",
     "vocab_parallel_cross_entropy",
 ]
+_publish(globals())

@@ -1,5 +1,6 @@
-// The lattice's operators. torchops/lattice/_operators.py has their schemas, and the wrappers above
-// it have the friendly errors; the checks here are those that memory safety needs.
+// The lattice's operators. torchops/lattice declares them, and has the friendly errors; the checks
+// here are those that memory safety needs.
+#include <string>
 #include <tuple>
 
 #include "bindings/lattice_tensors.h"
@@ -34,14 +35,25 @@ struct LocatedSide {
   }
 };
 
+struct BuildInputs : Named {
+  Tensor pos = next<Tensor>();
+  OptionalTensor mask = next<OptionalTensor>();
+  OptionalTensor query = next<OptionalTensor>();
+  OptionalTensor query_mask = next<OptionalTensor>();
+  bool offset = next<bool>();
+  std::string pos_name = next<std::string>();
+};
+
 std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> lattice_build(
-    Tensor pos, OptionalTensor mask, OptionalTensor query, OptionalTensor query_mask, bool offset) {
+    BuildInputs& inputs) {
+  const Tensor& pos = inputs.pos;
   const OnDeviceOf device(pos);
   require(pos.dim() >= 3 && pos.size(1) >= 1 && pos.size(1) <= kMaxDims,
           "pos must be (B, D, *S) with D from 1 to 32");
   const int64_t items = pos.size(0);
   const int dims = pos.size(1);
-  const Tensor queries = query ? *query : allocate({items, dims, 0}, pos.scalar_type());
+  const Tensor queries =
+      inputs.query ? *inputs.query : allocate({items, dims, 0}, pos.scalar_type());
   require(queries.dim() >= 3 && queries.size(0) == items && queries.size(1) == dims,
           "query must have the batch size and the channels of pos");
   Topology topology{dims, items, {point_count(pos), point_count(queries)}};
@@ -51,8 +63,8 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> lattice_build
 
   const bool is_double = compute_type(pos) == ScalarType::Double;
   const ScalarType weight_type = is_double ? ScalarType::Double : compute_type(queries);
-  const LocatedSide points(pos, mask, weight_type);
-  const LocatedSide readers(queries, query_mask, weight_type);
+  const LocatedSide points(pos, inputs.mask, weight_type);
+  const LocatedSide readers(queries, inputs.query_mask, weight_type);
   const Tensor corners = allocate({topology.corner_count()}, ScalarType::Int);
   topology.corners = pointer<int32_t>(corners);
   Tensor neighbors;
@@ -63,21 +75,25 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> lattice_build
       return pointer<int32_t>(tensor);
     };
   };
-  build(topology, {points.set(), readers.set()}, offset, {into(neighbors), into(schedule)});
+  build(topology, {points.set(), readers.set()}, inputs.offset, {into(neighbors), into(schedule)},
+        inputs.pos_name);
   return {points.weights, points.ranks, readers.weights, readers.ranks,
           corners,        neighbors,    schedule};
 }
 
-// The arguments that every operator on a built lattice has.
-struct Route {
-  Tensor source_weights;
-  Tensor target_weights;
-  Tensor corners;
-  Tensor neighbors;
-  Tensor schedule;
-  bool has_query;
-  bool transpose;
-  double scale;
+struct Graph : Named {
+  Tensor corners = next<Tensor>();
+  Tensor neighbors = next<Tensor>();
+  Tensor schedule = next<Tensor>();
+  double scale = next<double>();
+};
+
+struct Route : Named {
+  Tensor source_weights = next<Tensor>();
+  Tensor target_weights = next<Tensor>();
+  Graph graph = next<Graph>();
+  bool has_query = next<bool>();
+  bool transpose = next<bool>();
 
   // `data` gives the batch size and the type.
   template <class T>
@@ -89,7 +105,7 @@ struct Route {
     const Topology topology =
         topology_of(source == kPoints ? source_weights : target_weights,
                     has_query ? point_count(transpose ? source_weights : target_weights) : 0,
-                    corners, neighbors, schedule);
+                    graph.corners, graph.neighbors, graph.schedule);
     const int64_t items = topology.items;
     require(source_weights.numel() == topology.corner_count(source) &&
                 target_weights.numel() == topology.corner_count(target),
@@ -104,7 +120,7 @@ struct Route {
             items == 1 ? data.size(0) : 1,
             transpose,
             normalize,
-            static_cast<T>(scale)};
+            static_cast<T>(graph.scale)};
   }
 };
 
@@ -115,66 +131,88 @@ void check_lies_on(const Tensor& values, const Tensor& weights, const Tensor& li
           "the data does not fit the lattice");
 }
 
-// The positions and ranks only serve autograd, which also reads `smooth`.
-std::tuple<Tensor, Tensor, Tensor> lattice_filter(
-    Tensor data, OptionalTensor /*source_pos*/, OptionalTensor /*target_pos*/,
-    OptionalTensor /*source_ranks*/, OptionalTensor /*target_ranks*/, Tensor source_weights,
-    Tensor target_weights, Tensor corners, Tensor neighbors, Tensor schedule, bool has_query,
-    bool transpose, double scale, bool normalize, bool channels_last, bool /*smooth*/,
-    bool keep_tables) {
+struct ForwardInputs : Named {
+  Tensor data = next<Tensor>();
+  Route route = next<Route>();
+  bool normalize = next<bool>();
+  bool channels_last = next<bool>();
+  bool keep_tables = next<bool>();
+};
+
+std::tuple<Tensor, Tensor, Tensor> lattice_forward(ForwardInputs& inputs) {
+  const Tensor& data = inputs.data;
+  Route& route = inputs.route;
   const OnDeviceOf device(data);
-  Route route{source_weights, target_weights, corners,   neighbors,
-              schedule,       has_query,      transpose, scale};
   std::tuple<Tensor, Tensor, Tensor> results;
   visit_compute(float_dtype(data), [&]<class T>() {
-    const Filter<T> filter = route.filter<T>(data, normalize);
-    check_lies_on(data, source_weights, data);
+    const Filter<T> filter = route.filter<T>(data, inputs.normalize);
+    check_lies_on(data, route.source_weights, data);
     const ChannelsOf input(data);
-    const Tensor output = allocate_channels(shape_like(target_weights, data.size(0), data.size(1)),
-                                            data.scalar_type(), channels_last);
+    const ScalarType type = compute_type(data);
+    const Tensor output =
+        allocate_channels(shape_like(route.target_weights, data.size(0), data.size(1)),
+                          data.scalar_type(), inputs.channels_last);
     const Tensor gain =
-        allocate(shape_like(target_weights, filter.topology.items, normalize), compute_type(data));
+        allocate(shape_like(route.target_weights, filter.topology.items, inputs.normalize), type);
     const Tensor tables =
-        allocate({keep_tables ? filter.kept_size(input.view.count) : 0}, compute_type(data));
-    filter.forward(input.view, ChannelsOf(output).view, keep_tables ? pointer<T>(tables) : nullptr,
-                   normalize ? pointer<T>(gain) : nullptr);
+        allocate({inputs.keep_tables ? filter.kept_size(input.view.count) : 0}, type);
+    filter.forward(input.view, ChannelsOf(output).view,
+                   inputs.keep_tables ? pointer<T>(tables) : nullptr,
+                   inputs.normalize ? pointer<T>(gain) : nullptr);
     results = {output, gain, tables};
   });
   return results;
 }
 
+struct BackwardInputs : Named {
+  Tensor cotangent = next<Tensor>();
+  OptionalTensor data = next<OptionalTensor>();
+  Tensor gain = next<Tensor>();
+  Tensor tables = next<Tensor>();
+  Tensor source_ranks = next<Tensor>();
+  Tensor target_ranks = next<Tensor>();
+  Route route = next<Route>();
+  bool normalize = next<bool>();
+  bool channels_last = next<bool>();
+  bool for_data = next<bool>();
+  bool for_source = next<bool>();
+  bool for_target = next<bool>();
+};
+
 // Gradients that are not asked for have no channels. Without queries, the source's holds both.
-std::tuple<Tensor, Tensor, Tensor> lattice_filter_backward(
-    Tensor cotangent, OptionalTensor data, Tensor gain, Tensor tables, Tensor source_ranks,
-    Tensor target_ranks, Tensor source_weights, Tensor target_weights, Tensor corners,
-    Tensor neighbors, Tensor schedule, bool has_query, bool transpose, double scale, bool normalize,
-    bool channels_last, bool for_data, bool for_source, bool for_target) {
+std::tuple<Tensor, Tensor, Tensor> lattice_backward(BackwardInputs& inputs) {
+  const Tensor& cotangent = inputs.cotangent;
+  const OptionalTensor& data = inputs.data;
+  Route& route = inputs.route;
+  const Tensor& source_weights = route.source_weights;
+  const Tensor& target_weights = route.target_weights;
   const OnDeviceOf device(cotangent);
-  Route route{source_weights, target_weights, corners,   neighbors,
-              schedule,       has_query,      transpose, scale};
   std::tuple<Tensor, Tensor, Tensor> results;
   visit_compute(float_dtype(cotangent), [&]<class T>() {
-    Filter<T> filter = route.filter<T>(cotangent, normalize);
+    Filter<T> filter = route.filter<T>(cotangent, inputs.normalize);
     check_lies_on(cotangent, target_weights, cotangent);
     if (data) check_lies_on(*data, source_weights, cotangent);
     const int64_t items = filter.topology.items;
     const int64_t channels = cotangent.size(1);
     const int dims = filter.topology.dims;
-    require(!(for_source || for_target) || (data && tables.numel() == filter.kept_size(channels)),
+    require(!(inputs.for_source || inputs.for_target) ||
+                (data && inputs.tables.numel() == filter.kept_size(channels)),
             "position gradients need the data, and the tables that the forward pass keeps");
-    require(gain.numel() == normalize * items * point_count(target_weights) &&
-                source_ranks.numel() == items * dims * point_count(source_weights) &&
-                target_ranks.numel() == items * dims * point_count(target_weights),
+    require(inputs.gain.numel() == inputs.normalize * items * point_count(target_weights) &&
+                inputs.source_ranks.numel() == items * dims * point_count(source_weights) &&
+                inputs.target_ranks.numel() == items * dims * point_count(target_weights),
             "the lattice's tensors do not belong together");
-    filter.source.ranks = pointer<const uint8_t>(source_ranks);
-    filter.target.ranks = pointer<const uint8_t>(target_ranks);
+    filter.source.ranks = pointer<const uint8_t>(inputs.source_ranks);
+    filter.target.ranks = pointer<const uint8_t>(inputs.target_ranks);
 
     const ScalarType type = compute_type(cotangent);
     const Tensor data_gradient =
-        allocate_channels(shape_like(source_weights, cotangent.size(0), for_data * channels),
-                          cotangent.scalar_type(), channels_last);
-    Tensor source_gradient = allocate(shape_like(source_weights, items, for_source * dims), type);
-    Tensor target_gradient = allocate(shape_like(target_weights, items, for_target * dims), type);
+        allocate_channels(shape_like(source_weights, cotangent.size(0), inputs.for_data * channels),
+                          cotangent.scalar_type(), inputs.channels_last);
+    Tensor source_gradient =
+        allocate(shape_like(source_weights, items, inputs.for_source * dims), type);
+    Tensor target_gradient =
+        allocate(shape_like(target_weights, items, inputs.for_target * dims), type);
     results = {data_gradient, source_gradient, target_gradient};
     if (filter.groups == 0) {
       torch::stable::zero_(source_gradient);
@@ -182,32 +220,37 @@ std::tuple<Tensor, Tensor, Tensor> lattice_filter_backward(
       return;
     }
     const ChannelsOf data_output(data_gradient);
-    T* source = for_source ? pointer<T>(source_gradient) : nullptr;
-    T* target = for_target ? pointer<T>(target_gradient) : nullptr;
-    filter.backward(ChannelsOf(cotangent).view, data ? ChannelsOf(*data).view : Channels{},
-                    pointer<const T>(tables), pointer<const T>(gain),
-                    {for_data ? &data_output.view : nullptr, source, has_query ? target : source});
+    T* source = inputs.for_source ? pointer<T>(source_gradient) : nullptr;
+    T* target = inputs.for_target ? pointer<T>(target_gradient) : nullptr;
+    filter.backward(
+        ChannelsOf(cotangent).view, data ? ChannelsOf(*data).view : Channels{},
+        pointer<const T>(inputs.tables), pointer<const T>(inputs.gain),
+        {inputs.for_data ? &data_output.view : nullptr, source, route.has_query ? target : source});
   });
   return results;
 }
 
-// `target_weights` only gives the result its shape.
-Tensor lattice_weight_gradient(Tensor cotangent, Tensor data, Tensor source_weights,
-                               Tensor target_weights, Tensor corners, Tensor neighbors,
-                               Tensor schedule, bool has_query, bool transpose, double scale) {
+struct WeightGradientInputs : Named {
+  Tensor cotangent = next<Tensor>();
+  Tensor data = next<Tensor>();
+  Route route = next<Route>();
+};
+
+// The target's weights only give the result its shape.
+Tensor lattice_weight_gradient(WeightGradientInputs& inputs) {
+  const Tensor& data = inputs.data;
+  Route& route = inputs.route;
   const OnDeviceOf device(data);
-  Route route{source_weights, target_weights, corners,   neighbors,
-              schedule,       has_query,      transpose, scale};
-  Tensor gradient = allocate(shape_of(target_weights), compute_type(data));
+  Tensor gradient = allocate(shape_of(route.target_weights), compute_type(data));
   visit_compute(float_dtype(data), [&]<class T>() {
     const Filter<T> filter = route.filter<T>(data, false);
-    check_lies_on(data, source_weights, data);
-    check_lies_on(cotangent, target_weights, data);
+    check_lies_on(data, route.source_weights, data);
+    check_lies_on(inputs.cotangent, route.target_weights, data);
     if (filter.groups == 0) {
       torch::stable::zero_(gradient);
       return;
     }
-    filter.target_weight_gradient(ChannelsOf(cotangent).view, ChannelsOf(data).view,
+    filter.target_weight_gradient(ChannelsOf(inputs.cotangent).view, ChannelsOf(data).view,
                                   pointer<T>(gradient));
   });
   return gradient;
@@ -216,10 +259,10 @@ Tensor lattice_weight_gradient(Tensor cotangent, Tensor data, Tensor source_weig
 }  // namespace
 
 TORCHOPS_KERNELS(m) {
-  m.impl("lattice_build", TORCH_BOX(&lattice_build));
-  m.impl("lattice_filter", TORCH_BOX(&lattice_filter));
-  m.impl("lattice_filter_backward", TORCH_BOX(&lattice_filter_backward));
-  m.impl("lattice_weight_gradient", TORCH_BOX(&lattice_weight_gradient));
+  m.impl("lattice_build", boxed<lattice_build>);
+  m.impl("lattice_forward", boxed<lattice_forward>);
+  m.impl("lattice_backward", boxed<lattice_backward>);
+  m.impl("lattice_weight_gradient", boxed<lattice_weight_gradient>);
 }
 
 }  // namespace torchops::lattice

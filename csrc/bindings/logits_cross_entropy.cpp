@@ -1,10 +1,26 @@
-// Cross-entropy's operators. torchops/logits/_operators.py has their schemas.
+// Cross-entropy's operators. torchops/logits/_loss_operator.py declares them.
 #include <tuple>
 
 #include "bindings/logits_layout.h"
 
 namespace torchops::logits {
 namespace {
+
+struct LossOptions : Named {
+  int64_t ignore_index = next<int64_t>();
+  int64_t reduction = next<int64_t>();
+  double label_smoothing = next<double>();
+  double z_loss = next<double>();
+  double softcap = next<double>();
+  double logit_scale = next<double>();
+};
+
+struct Problem : Named {
+  Tensor input = next<Tensor>();
+  Tensor target = next<Tensor>();
+  OptionalTensor weight = next<OptionalTensor>();
+  LossOptions options = next<LossOptions>();
+};
 
 bool holds_labels(const Tensor& target) {
   const ScalarType type = target.scalar_type();
@@ -24,36 +40,35 @@ struct Operands {
 
   // All full-size tensors share one geometry, so the input keeps its gaps only if it is the only
   // one.
-  Operands(const Tensor& any_input, const Tensor& any_target, const OptionalTensor& any_weight,
-           int64_t ignore_index, int64_t reduction, double label_smoothing, double z_loss,
-           double softcap, double logit_scale, bool makes_gradient)
-      : guard(any_input),
-        layout(any_input, any_input.dim() > 1,
-               holds_labels(any_target) && !makes_gradient ? row_gap(any_input) : 0),
-        rows(layout.working.without(any_input.dim() > 1)),
-        input(layout.geometry.gap ? any_input : layout.fit(any_input)),
-        target(holds_labels(any_target) ? rows.fit(any_target) : layout.fit(any_target)) {
-    require_same_device(input, any_target);
+  Operands(const Problem& given, bool makes_gradient)
+      : guard(given.input),
+        layout(given.input, given.input.dim() > 1,
+               holds_labels(given.target) && !makes_gradient ? row_gap(given.input) : 0),
+        rows(layout.working.without(given.input.dim() > 1)),
+        input(layout.geometry.gap ? given.input : layout.fit(given.input)),
+        target(holds_labels(given.target) ? rows.fit(given.target) : layout.fit(given.target)) {
+    const LossOptions& options = given.options;
+    require_same_device(input, given.target);
     require(layout.geometry.classes > 0, "expected at least one class");
-    require(reduction >= 0 && reduction <= 2, "unknown reduction");
+    require(options.reduction >= 0 && options.reduction <= 2, "unknown reduction");
     if (holds_labels(target)) {
       problem.labels = {target.const_data_ptr(), static_cast<int>(target.element_size()),
-                        ignore_index};
+                        options.ignore_index};
     } else {
       if (float_dtype(target) != float_dtype(input)) {
         target = converted(target, compute_type(input));
       }
       problem.probabilities = source(target);
     }
-    if (any_weight) weight = fit_numbers(*any_weight, {layout.geometry.classes});
+    if (given.weight) weight = fit_numbers(*given.weight, {layout.geometry.classes});
     problem.geometry = layout.geometry;
     problem.input = source(input);
     problem.weight = pointer<const void>(weight);
-    problem.reduction = static_cast<Reduction>(reduction);
-    problem.label_smoothing = label_smoothing;
-    problem.z_loss = z_loss;
-    problem.softcap = softcap;
-    problem.logit_scale = logit_scale;
+    problem.reduction = static_cast<Reduction>(options.reduction);
+    problem.label_smoothing = options.label_smoothing;
+    problem.z_loss = options.z_loss;
+    problem.softcap = options.softcap;
+    problem.logit_scale = options.logit_scale;
   }
 
   Tensor converted(const Tensor& full_size, ScalarType type) const {
@@ -80,13 +95,16 @@ struct Operands {
   }
 };
 
-std::tuple<Tensor, Tensor, Tensor> run_forward(Tensor input, Tensor target, OptionalTensor weight,
-                                               int64_t ignore_index, int64_t reduction,
-                                               double label_smoothing, double z_loss,
-                                               double softcap, double logit_scale, bool widen) {
-  Operands operands(input, target, weight, ignore_index, reduction, label_smoothing, z_loss,
-                    softcap, logit_scale, false);
-  const Tensor loss = operands.losses().empty(widen ? compute_type(input) : input.scalar_type());
+struct Inputs : Named {
+  Problem problem = next<Problem>();
+  bool widen = next<bool>();
+};
+
+std::tuple<Tensor, Tensor, Tensor> run_forward(Inputs& inputs) {
+  Operands operands(inputs.problem, false);
+  const Tensor& input = operands.input;
+  const Tensor loss =
+      operands.losses().empty(inputs.widen ? compute_type(input) : input.scalar_type());
   const Tensor statistics = allocate(operands.statistics_sizes(), compute_type(input));
   const Tensor divisor = allocate({}, compute_type(input));
   operands.problem.statistics = statistics.mutable_data_ptr();
@@ -95,22 +113,28 @@ std::tuple<Tensor, Tensor, Tensor> run_forward(Tensor input, Tensor target, Opti
   return {Arrangement::contiguous(shape_of(loss)).fit(loss), statistics, divisor};
 }
 
+struct BackwardInputs : Named {
+  Problem problem = next<Problem>();
+  Tensor statistics = next<Tensor>();
+  Tensor divisor = next<Tensor>();
+  Tensor upstream = next<Tensor>();
+  bool for_target = next<bool>();
+};
+
 // Returns the gradient of the input, or with kInPlace writes it over the input and returns an
 // empty tensor; then the gradient of the target, which is empty unless `for_target`.
 template <bool kInPlace>
-std::tuple<Tensor, Tensor> run_backward(Tensor input, Tensor target, OptionalTensor weight,
-                                        int64_t ignore_index, int64_t reduction,
-                                        double label_smoothing, double z_loss, double softcap,
-                                        double logit_scale, Tensor any_statistics,
-                                        Tensor any_divisor, Tensor any_upstream, bool for_target) {
-  Operands operands(input, target, weight, ignore_index, reduction, label_smoothing, z_loss,
-                    softcap, logit_scale, !kInPlace);
+std::tuple<Tensor, Tensor> run_backward(BackwardInputs& inputs) {
+  Operands operands(inputs.problem, !kInPlace);
+  Tensor& input = inputs.problem.input;
+  const Tensor& target = inputs.problem.target;
+  const bool for_target = inputs.for_target;
   require(!(for_target && holds_labels(target)), "labels have no gradient");
-  require_same_device(input, any_upstream);
+  require_same_device(input, inputs.upstream);
   const Layout& layout = operands.layout;
-  const Tensor statistics = operands.fit_numbers(any_statistics, operands.statistics_sizes());
-  const Tensor divisor = operands.fit_numbers(any_divisor, {});
-  const Tensor upstream = operands.losses().fit(any_upstream);
+  const Tensor statistics = operands.fit_numbers(inputs.statistics, operands.statistics_sizes());
+  const Tensor divisor = operands.fit_numbers(inputs.divisor, {});
+  const Tensor upstream = operands.losses().fit(inputs.upstream);
   operands.problem.statistics = const_cast<void*>(statistics.const_data_ptr());
   operands.problem.divisor = const_cast<void*>(divisor.const_data_ptr());
 
@@ -132,9 +156,9 @@ std::tuple<Tensor, Tensor> run_backward(Tensor input, Tensor target, OptionalTen
 }  // namespace
 
 TORCHOPS_KERNELS(m) {
-  m.impl("cross_entropy", TORCH_BOX(&run_forward));
-  m.impl("cross_entropy_backward", TORCH_BOX(&run_backward<false>));
-  m.impl("cross_entropy_backward_", TORCH_BOX(&run_backward<true>));
+  m.impl("cross_entropy", boxed<run_forward>);
+  m.impl("cross_entropy_backward", boxed<run_backward<false>>);
+  m.impl("cross_entropy_backward_", boxed<run_backward<true>>);
 }
 
 }  // namespace torchops::logits

@@ -10,6 +10,7 @@
 #include <stdexcept>
 #include <vector>
 
+#include "bindings/arguments.h"
 #include "common/dtype.h"
 
 // Opens a block of `m.impl(...)` calls for the device that this library serves.

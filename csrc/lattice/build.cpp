@@ -87,9 +87,10 @@ Embedding plan_embedding(const Topology& topology, const Box& box, bool offset, 
   return embedding;
 }
 
-Box checked_bounds(const Topology& topology, const PointSet (&sets)[2]) {
+Box checked_bounds(const Topology& topology, const PointSet (&sets)[2],
+                   const std::string& pos_name) {
   Box box = measure(topology, kPoints, sets[kPoints]);
-  check_box(box, topology.dims, "pos");
+  check_box(box, topology.dims, pos_name);
   if (topology.points[kQueries] == 0) return box;
   const Box queries = measure(topology, kQueries, sets[kQueries]);
   check_box(queries, topology.dims, "query");
@@ -102,8 +103,9 @@ Box checked_bounds(const Topology& topology, const PointSet (&sets)[2]) {
 
 }  // namespace
 
-void build(Topology& topology, const PointSet (&sets)[2], bool offset, const Allocators& allocate) {
-  const Box box = checked_bounds(topology, sets);
+void build(Topology& topology, const PointSet (&sets)[2], bool offset, const Allocators& allocate,
+           const std::string& pos_name) {
+  const Box box = checked_bounds(topology, sets, pos_name);
   for (int attempt = 0; attempt < kMaxAttempts; ++attempt) {
     const Embedding embedding = plan_embedding(topology, box, offset, attempt);
     if (embedding.keys_are_unique) return connect(topology, sets, embedding, allocate, nullptr);

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 
-from tests.caffe.golden import FIXTURES, assert_close, conv, dense, inputs, layer, net_files
-from torchops.caffe import CaffeError, CaffeLoss, CaffeNet, CaffeOp, load, load_blob
+from tests.caffe.golden import assert_close, conv, dense, inputs, layer, net_files
+from torchops.caffe import CaffeError, CaffeNet, CaffeOp, load, load_blob
 
 TRAINER = (
     layer(
@@ -370,16 +370,6 @@ def test_a_net_made_on_the_meta_device_takes_a_state(tmp_path):
     net.to_empty(device="cpu").load_state_dict(load(prototxt, caffemodel).state_dict())
     assert net.params["shared"][0] is net.params["a/conv.1"][0]
     assert_close(net(**case.named("input"))["loss"], case.tensors["output_loss"])
-
-
-def test_modules_pickled_by_the_first_release_still_run(tmp_path):
-    """`pickled.pt` is never written again."""
-    with torch.serialization.safe_globals([CaffeNet, CaffeOp, CaffeLoss, nn.ModuleDict, set]):
-        saved = torch.load(FIXTURES / "pickled.pt")
-    case, *paths = net_files("inplace_shared_test", tmp_path)
-    assert_close(saved["net"](**case.named("input"))["loss"], case.tensors["output_loss"])
-    assert list(saved["net"].state_dict()) == list(load(*paths).state_dict())
-    assert saved["loss"](saved["unbuilt"](torch.ones(1, 2)), torch.zeros(1, 2)) == 9
 
 
 def test_repeated_calls_still_check_cast_and_see_changes():

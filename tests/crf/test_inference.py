@@ -9,7 +9,8 @@ from torch.utils.data import DataLoader
 import torchops
 from tests.crf.oracles import gaussian_matrix, image_positions, lattice_matrix, matrix_mean_field
 from tests.lattice.oracles import pixel_grid
-from torchops.crf._inference import Term, infer
+from torchops.crf import Term, infer
+from torchops.lattice import build_lattice
 
 TOLERANCES = {torch.float32: {"rtol": 1e-4, "atol": 1e-4}, torch.float64: {}}
 
@@ -55,7 +56,7 @@ def test_a_given_start_and_unequal_factors(device, classes):
     logits, initial = torch.rand(2, 2, classes, 131, device=device)
     pos, (sending, receiving) = torch.randn(1, 2, 131), torch.rand(2, 2, 1, 131, device=device)
     diagonal = torch.randn(classes, device=device)
-    term = Term(torchops.Lattice(pos.to(device)), sending, receiving, diagonal)
+    term = Term(build_lattice(pos.to(device)), sending, receiving, diagonal)
     messages = (initial * sending) @ lattice_matrix(pos).mT.to(logits) * receiving
     expected = (logits + messages * diagonal[:, None]).softmax(1)
     actual = infer(logits, [term], 1, log=False, initial=initial)

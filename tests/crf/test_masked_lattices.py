@@ -85,5 +85,5 @@ def test_the_lattices_own_mask_needs_no_build(logits, pos):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         refined(logits, lattice, mask)
     called = {event.name for event in profile.events()}
-    assert "torchops::lattice_filter" in called
+    assert "torchops::lattice_forward" in called
     assert "torchops::lattice_build" not in called

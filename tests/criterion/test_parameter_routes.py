@@ -20,7 +20,8 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import torchops
-from torchops import ScaledCriterion, _library
+from torchops import ScaledCriterion
+from torchops._harness import modes
 
 pytestmark = [
     pytest.mark.unemulated,
@@ -200,7 +201,7 @@ def test_every_route(device, x, route, method, scale):
 
 @pytest.mark.parametrize("route", ROUTES)
 def test_a_scale_that_stays_a_tensor_as_on_a_gpu(monkeypatch, route):
-    monkeypatch.setattr(_library, "is_concrete", lambda tensor: False)
+    monkeypatch.setattr(modes, "is_concrete", lambda tensor: False)
     module = Criterion(ROUTES[route])
     criterion = wrapped(module)
 
@@ -349,7 +350,7 @@ def test_a_recurrent_layer_which_lists_its_weights(device, x):
 
 @pytest.mark.parametrize("as_number", [False, True])
 def test_a_sparse_gradient(monkeypatch, device, as_number):
-    monkeypatch.setattr(_library, "is_concrete", lambda tensor: as_number)
+    monkeypatch.setattr(modes, "is_concrete", lambda tensor: as_number)
     embedding = nn.Embedding(3, 1, sparse=True, device=device)
     wrapped(embedding, device)(torch.tensor([2, 2, 0], device=device)).sum().backward()
     assert embedding.weight.grad.to_dense().flatten().tolist() == [-3, 0, -6]

@@ -3,7 +3,6 @@
 import torch
 
 from torchops.lattice import _geometry, _reference
-from torchops.lattice._route import FilterCall, Structure
 
 
 def gaussian_filter(data, pos, normalize=False, query=None):
@@ -21,19 +20,17 @@ def gaussian_filter(data, pos, normalize=False, query=None):
 
 def plain_structure(pos, mask=None, query=None, query_mask=None, offset=True):
     query = None if query is None else query.double()
-    return Structure(*_reference.build(pos.double(), mask, query, query_mask, offset))
+    return _reference.build(pos.double(), mask, query, query_mask, offset, "pos")
 
 
 def plain_filter(data, pos, normalize=False, *, transpose=False, **options):
     """The plain-torch lattice in float64, differentiated by torch's own autograd."""
-    structure = plain_structure(pos, **options)
-    has_query = options.get("query") is not None
-    sides = [structure.weights, structure.query_weights if has_query else structure.weights]
-    source, target = reversed(sides) if transpose else sides
-    route = source, target, *structure[4:], has_query, transpose
     scale = _geometry.gaussian_scale(pos.shape[1])
-    call = FilterCall(data.double(), None, None, None, None, *route, scale, normalize)
-    return _reference.filter(*call)[0]
+    lattice = plain_structure(pos, **options).lattice(pos, options.get("query"), scale, False)
+    route = lattice.route(torch.float64)
+    return _reference.filter(
+        data.double(), route.adjoint() if transpose else route, normalize
+    ).output
 
 
 def plain_vertex_count(pos, **options):

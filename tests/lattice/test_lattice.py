@@ -11,7 +11,7 @@ from torch.testing import assert_close
 import torchops
 from tests.lattice.oracles import plain_filter
 from tests.processes import run_python
-from torchops.lattice._lattice import TransientLattice
+from torchops.lattice import build_lattice, filter_on
 
 
 @pytest.mark.parametrize("shape", [(24,), (4, 6), (2, 3, 4), (2, 1, 3, 4)])
@@ -105,7 +105,7 @@ def test_ties_step_along_the_lower_axis_first(device):
         device
     )
     data = torch.randn(1, 2, 200, device=device)
-    actual = TransientLattice(pos, offset=False).filter(data, True)
+    actual = filter_on(build_lattice(pos, offset=False), data, True)
     assert_close(actual, plain_filter(data, pos, True, offset=False).float())
 
 

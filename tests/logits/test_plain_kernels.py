@@ -1,5 +1,8 @@
 """The plain-torch kernels, which serve devices such as MPS, standing in for the native ones."""
 
+import contextlib
+from unittest import mock
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -12,22 +15,27 @@ from tests.logits.test_cross_entropy import (
     random_labels,
     random_probabilities,
 )
-from torchops.logits import _operators, _reference
+from torchops._harness.operator import OPERATORS
 
 LAYOUT = Layout("", (2, 5, 3, 4), classes_last)
-PLAIN_KERNELS = {
-    "softmax": _reference.softmax,
-    "softmax_backward": _operators._softmax_backward_reference,
-    "cross_entropy": _operators._loss_reference,
-    "cross_entropy_backward": _operators._gradients_reference,
-    "cross_entropy_backward_": _operators._overwrite_reference,
-}
+
+
+@contextlib.contextmanager
+def plain_kernels():
+    with contextlib.ExitStack() as patches:
+        for name, operator in OPERATORS.items():
+            if name.startswith(("softmax", "cross_entropy")):
+                patches.enter_context(
+                    mock.patch.object(operator, "overload", operator._run_reference)
+                )
+        yield
 
 
 @pytest.fixture(autouse=True)
-def plain_kernels(monkeypatch):
-    for name, kernel in PLAIN_KERNELS.items():
-        monkeypatch.setattr(_operators, name, kernel)
+def no_native_kernel_runs():
+    with plain_kernels(), torch.profiler.profile() as profile:
+        yield
+    assert not [event.name for event in profile.events() if event.name.startswith("torchops::")]
 
 
 @pytest.mark.parametrize("reduction", ["none", "mean", "sum"])

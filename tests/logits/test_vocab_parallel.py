@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-from unittest import mock
 
 import pytest
 import torch
@@ -11,8 +10,7 @@ from torch.testing import assert_close
 
 import torchops
 from tests.logits import oracle
-from tests.logits.test_plain_kernels import PLAIN_KERNELS
-from torchops.logits import _operators
+from tests.logits.test_plain_kernels import plain_kernels
 
 SHARDS = [(4, 7), (1, 9, 1), (0, 11), (6, 0, 5)]
 EVERY_OPTION = {"label_smoothing": 0.2, "z_loss": 0.1, "softcap": 3.0, "logit_scale": 1.7}
@@ -31,7 +29,7 @@ def on_a_shard(rank, device, sizes, logits, target, options, plain=False):
     target = target.split(sizes, -1)[rank] if target.is_floating_point() else target
     tensors = logits.split(sizes, -1)[rank].to(device), target.to(device)
     options = {k: v.to(device) if torch.is_tensor(v) else v for k, v in options.items()}
-    with mock.patch.multiple(_operators, **PLAIN_KERNELS) if plain else contextlib.nullcontext():
+    with plain_kernels() if plain else contextlib.nullcontext():
         return value_and_gradients(torchops.vocab_parallel_cross_entropy, *tensors, **options)
 
 

@@ -44,7 +44,28 @@ def test_a_stored_module(version, name, form):
     assert_close(actual, stored["behaviour"], rtol=1e-6, atol=1e-7)
 
 
+@pytest.mark.parametrize("name", MODULES)
+def test_a_pickle_names_only_public_classes(name):
+    file = io.BytesIO()
+    lattice = torchops.Lattice(torch.zeros(1, 1, 1))
+    torch.save([MODULES[name][0](), lattice, torchops.cross_entropy], file)
+    file.seek(0)
+    named = torch.serialization.get_unsafe_globals_in_checkpoint(file)
+    public = {
+        f"{module}.{own}" for module in public_api.MODULES for own in public_api.exports(module)
+    }
+    assert {name, "torchops.Lattice"} <= {one for one in named if "torchops" in one} <= public
+
+
 @pytest.mark.parametrize("version", RELEASES)
 def test_a_stored_lattice(version):
     pickle, expected = RELEASES[version]["lattice"]
     assert_close(unpickled(pickle).filter(RELEASES[version]["inputs"]["scores"]), expected)
+
+
+def test_a_pickle_that_names_a_file_opens_with_weights_only():
+    stored = RELEASES["0.2.0"]["modules"]["torchops.DenseCRF"]
+    allowed = [(torchops.DenseCRF, "torchops.crf._dense_crf.DenseCRF"), set]
+    with torch.serialization.safe_globals(allowed):
+        module = torch.load(io.BytesIO(stored["pickle"]), weights_only=True)
+    assert_close(module.state_dict(), stored["state_dict"])

@@ -38,8 +38,6 @@ class CaffeError(ValueError):
         'negative_slope'?
     """
 
-    __module__ = "torchops.caffe"
-
     def __init__(self, *args: object) -> None:
         super().__init__(*(brief(arg) if isinstance(arg, str) else arg for arg in args))
 

@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from torchops import _library
+from torchops._harness import private
 from torchops.caffe._graph import Plan
 from torchops.caffe._layers.activation import ReLU
 from torchops.caffe._layers.arithmetic import Scale
 from torchops.caffe._layers.base import Tensors
 from torchops.caffe._layers.normalization import BatchNorm
-from torchops.caffe._op import CaffeOp
+from torchops.caffe._op import CaffeOp, tensors_named
 
 Compute = Callable[[Tensors], Tensors]
 
@@ -56,7 +56,7 @@ class Tape:
     def run(self, layers: nn.ModuleDict, values: list[Any]) -> None:
         # A parametrization changes a module's class.
         is_plain = self.is_fusible and set(map(type, self.ops)) <= {CaffeOp}
-        if not (is_plain and _library.calls_only_forward(self.ops)):
+        if not (is_plain and private.calls_only_forward(self.ops)):
             run_modules(self.plan, layers, values)
             return
         signature = [(values[slot].shape, values[slot].dtype) for slot in self.plan.given]
@@ -99,8 +99,8 @@ def _computing(op: CaffeOp) -> Compute:
     """`op._compute`, less its tests for what is rare."""
     if op._layer is None or op._stopped or op._views or op._fixed_mode is not None:
         return op._compute
-    forward, names, fetch = op._layer.forward, op._names, _library.tensors_named
-    return lambda bottoms: forward(bottoms, fetch(op, names) if names else (), op.training)
+    forward, names = op._layer.forward, op._names
+    return lambda bottoms: forward(bottoms, tensors_named(op, names) if names else (), op.training)
 
 
 def _normalizing_and_scaling(layer: BatchNorm, op: CaffeOp, scale: CaffeOp) -> Compute:

@@ -6,7 +6,7 @@ from torchops._checks import check_number
 from torchops.caffe import _registry
 from torchops.caffe._op import CaffeOp
 from torchops.caffe._spec import read_layer
-from torchops.criterion._scale_grad import scale_grad
+from torchops.criterion import scale_grad
 
 
 class CaffeLoss(nn.Module):
@@ -32,8 +32,6 @@ class CaffeLoss(nn.Module):
         >>> loss.item(), data.grad
         (2.0, tensor([[0.2000]]))
     """
-
-    __module__ = "torchops.caffe"
 
     def __init__(self, prototxt: str, grad_scale: float = 1.0) -> None:
         super().__init__()

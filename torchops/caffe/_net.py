@@ -9,13 +9,13 @@ from typing import Any
 from torch import Tensor, nn
 
 from torchops._checks import check_choice, check_integer, check_number, check_path, check_tensor
+from torchops._harness import modes
 from torchops.caffe import _binary, _blobs, _param_groups, _registry, _saving, _text, _weights
 from torchops.caffe._assembly import assemble
 from torchops.caffe._description import describe
 from torchops.caffe._errors import brief
 from torchops.caffe._execute import Tape, run_modules
 from torchops.caffe._graph import Graph
-from torchops.caffe._layers.base import is_traced
 from torchops.caffe._layers.sources import DummyData
 from torchops.caffe._names import respellings
 from torchops.caffe._op import CaffeOp
@@ -118,8 +118,6 @@ class CaffeNet(nn.Module):
         (torch.Size([2, 4, 14, 10]), ['layers.conv.weight', 'layers.conv.bias'])
     """
 
-    __module__ = "torchops.caffe"
-
     def __init__(
         self,
         prototxt: str,
@@ -217,7 +215,7 @@ class CaffeNet(nn.Module):
         return {key: value for key, value in state.items() if key not in ("_graph", "_tapes")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({"_names_in_text": {}, "_respelled": {}} | state)  # type: ignore[no-untyped-call]
+        super().__setstate__({"_respelled": {}} | state)  # type: ignore[no-untyped-call]
         self._derive()
 
     @property
@@ -290,7 +288,7 @@ class CaffeNet(nn.Module):
         names = tuple(inputs if type(inputs) is dict else _checked_mapping("inputs", inputs))
         wanted = None if outputs is None else _checked_names("outputs", outputs)
         layers = self.layers
-        tape = None if is_traced() else self._tape(names, wanted, layers)
+        tape = None if modes.is_recorded() else self._tape(names, wanted, layers)
         plan = self._graph.plan(names, wanted) if tape is None else tape.plan
         values: list[Any] = [None] * self._graph.num_slots
         for name, slot in zip(names, plan.given, strict=True):

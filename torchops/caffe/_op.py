@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchops import _library
 from torchops._checks import FLOAT_DTYPES, INTEGER_DTYPES, check_integer, check_tensor
+from torchops._harness import modes, private
 from torchops.caffe import _blobs, _placeholders, _registered, _registry
 from torchops.caffe._blobs import InferredShapes
 from torchops.caffe._errors import Shape
 from torchops.caffe._fillers import Filler
-from torchops.caffe._layers.base import BUILT_IN, Layer, is_exporting, is_traced, wide
+from torchops.caffe._layers.base import BUILT_IN, Layer, wide
 from torchops.caffe._layers.sources import Input
 from torchops.caffe._spec import LayerSpec, read_layer
 from torchops.caffe._text import unparse
@@ -30,6 +30,12 @@ def _count(spec: LayerSpec, name: str, given: int | None, in_text: int, default:
     if in_text not in (0, given):
         raise spec.error(f"{name} is {given}, but the text has {in_text}")
     return int(given)
+
+
+def tensors_named(module: nn.Module, names: Sequence[str]) -> list[Any]:
+    """`getattr` for each, less the failed lookup that it makes before trying the parameters."""
+    own = private.parameter_table(module)
+    return [own[name] if name in own else getattr(module, name) for name in names]
 
 
 class CaffeOp(nn.Module):
@@ -59,8 +65,6 @@ class CaffeOp(nn.Module):
         >>> op(torch.randn(8, 3, 4)).shape, list(op.state_dict())
         (torch.Size([8, 5]), ['weight', 'bias'])
     """
-
-    __module__ = "torchops.caffe"
 
     def __init__(
         self,
@@ -164,7 +168,7 @@ class CaffeOp(nn.Module):
         return self._tensors()[: len(self._layer.blob_names)]
 
     def _tensors(self) -> list[Tensor]:
-        tensors = _library.tensors_named(self, self._names)
+        tensors = tensors_named(self, self._names)
         if self._views:
             pairs = zip(self._names, tensors, strict=True)
             return [t.reshape(self._views[n]) if n in self._views else t for n, t in pairs]
@@ -172,7 +176,7 @@ class CaffeOp(nn.Module):
 
     def _is_built(self) -> bool:
         names = ("module",) if self._layer is None else self._names
-        held = _library.tensors_named(self, names)
+        held = tensors_named(self, names)
         return not any(blob is None or isinstance(blob, nn.UninitializedParameter) for blob in held)
 
     def infer_shapes(self, *bottom_shapes: Sequence[int]) -> InferredShapes:
@@ -274,7 +278,7 @@ class CaffeOp(nn.Module):
         for index, bottom in enumerate(bottoms):
             if not isinstance(bottom, Tensor):
                 check_tensor(f"bottom {index} of {self._spec}", bottom)
-        tops = self._compute(self._cast(bottoms) if is_traced() else self._ready(bottoms))
+        tops = self._compute(self._cast(bottoms) if modes.is_recorded() else self._ready(bottoms))
         return tops[0] if self.num_out == 1 else tuple(tops)
 
     def _ready(self, bottoms: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -297,14 +301,14 @@ class CaffeOp(nn.Module):
     def _like(self, tensor: Tensor) -> Tensor:
         """New blobs take the tensor's float type, unless the module itself has been given one."""
         follows = self._template.dtype == torch.get_default_dtype() and tensor.is_floating_point()
-        dtype = tensor.dtype if follows and not _library.autocasts(tensor) else self._template.dtype
+        dtype = tensor.dtype if follows and not modes.autocasts(tensor) else self._template.dtype
         return torch.empty(0, dtype=dtype, device=tensor.device)
 
     def _cast(self, bottoms: Sequence[Tensor]) -> Sequence[Tensor]:
         if not self._is_built():
-            if is_exporting():
+            if modes.is_exported():
                 raise RuntimeError(f"{self._spec} must be built before it is exported")
-            return torch.compiler.disable(self._ready)(bottoms)  # type: ignore[no-any-return]
+            return modes.uncompiled(self._ready)(bottoms)  # type: ignore[no-any-return]
         if self._layer is None:
             return bottoms
         floats = [b for b in (*self._tensors(), *bottoms) if b.is_floating_point()]
@@ -321,9 +325,7 @@ class CaffeOp(nn.Module):
         held = self.blobs[0].dtype
         for index, bottom in enumerate(bottoms):
             needed = wide(bottom.dtype) if layer.keeps_statistics else bottom.dtype
-            if needed != held and not (
-                index in layer.integer_bottoms or _library.autocasts(bottom)
-            ):
+            if needed != held and not (index in layer.integer_bottoms or modes.autocasts(bottom)):
                 cause = f"must have its blobs' {held}, got {bottom.dtype}"
                 raise TypeError(f"bottom {index} of {self._spec} {cause}")
 

@@ -7,8 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from torchops.lattice._arguments import check_dims, check_size
-from torchops.lattice._lattice import Lattice, TransientLattice
+from torchops.lattice import BuiltLattice, build_lattice
 
 
 def real_array(name: str, array: Any) -> NDArray[Any]:
@@ -27,18 +26,9 @@ def as_tensor(name: str, array: Any, copy: bool = False) -> Tensor:
     return torch.from_numpy(np.asarray(values, np.float32, order="C"))
 
 
-def check_limits(description: str, *shape: int) -> None:
-    """Refuses features of `shape`, (B, D, *S), before they are made."""
-    check_dims(description, shape)
-    check_size(description, shape[0], shape[1], shape[2:])
-
-
-def build(description: str, features: Tensor) -> Lattice:
+def build(description: str, features: Tensor) -> BuiltLattice:
     """`features` is (B, D, *S), and `description` says what they were made from."""
     dims = features.shape[1]
     # Its blur weighs twice as much as ours along each axis.
     scale = 2.0 ** (dims + 1) / (1 + 2.0**-dims)
-    try:
-        return TransientLattice(features, offset=False, scale=scale)
-    except ValueError as error:
-        raise ValueError(str(error).replace("pos", description, 1)) from None
+    return build_lattice(features, pos_name=description, offset=False, scale=scale)

@@ -2,12 +2,11 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from torchops import _library
 from torchops._checks import (
     FLOAT_DTYPES,
     check_callable,
@@ -16,48 +15,43 @@ from torchops._checks import (
     check_factor,
     check_tensor,
 )
-from torchops._dtypes import compute_dtype
-from torchops.logits._cross_entropy import cross_entropy
+from torchops._harness import Differentiable, modes
+from torchops._harness.subclasses import call_on_subclasses, has_subclass
+from torchops._numerics import compute_dtype
+from torchops.logits import cross_entropy
 
 _LARGEST_ROW_LOSS = -math.log(1e-8)
 _LABEL_DTYPES = (*FLOAT_DTYPES, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 # MXNet ignores no label. No float truncates to this one.
 _NO_LABEL = -(2**63) + 1
 
-_cap: Any = _library.define(
-    "cap_row_losses(Tensor losses) -> Tensor",
-    reference=lambda losses: losses.clamp(max=_LARGEST_ROW_LOSS),
-    fake=torch.empty_like,
-    vmap=lambda info, in_dims, losses: (_cap(losses), in_dims[0]),
-    native=False,
-)
 
-
-@_library.traceable
-class _CapValue(torch.autograd.Function):
+class CapRowLosses(Differentiable):
     """Caps the value but not the gradient. Adding a detached correction would turn inf into NaN."""
 
-    generate_vmap_rule = True
+    name = "cap_row_losses"
+    differentiable = ("losses",)
+    has_kernels = False
 
-    @staticmethod
-    def forward(losses: Tensor) -> Any:
-        return _cap(losses)
+    class Inputs(NamedTuple):
+        losses: Tensor
 
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
-        pass
+    def reference(self, inputs: Inputs) -> Tensor:
+        return inputs.losses.clamp(max=_LARGEST_ROW_LOSS)
 
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> Tensor:
-        return upstream
+    shapes = composite = reference
 
-    @staticmethod
-    def jvp(ctx: Any, tangent: Tensor) -> Tensor:
-        _library.refuse_nested_forward_mode()
-        return tangent.clone()
+    def vmap(self, inputs: Inputs, dims: Any, size: int) -> tuple[Tensor, int]:
+        return self.dispatch(inputs), dims.losses
+
+    def backward(self, saved: Inputs, upstream: Tensor, wanted: Sequence[bool]) -> list[Tensor]:
+        return [upstream]
+
+    def tangent(self, saved: Inputs, of_losses: Tensor) -> Tensor:
+        return of_losses.clone()
 
 
-_library.register_autograd(_cap, _CapValue)
+_capped = CapRowLosses()
 
 
 def softmax_cross_entropy(data: Tensor, label: Tensor) -> Tensor:
@@ -79,6 +73,8 @@ def softmax_cross_entropy(data: Tensor, label: Tensor) -> Tensor:
         >>> mxnet.softmax_cross_entropy(data, torch.tensor([2.0, 0.0]))
         tensor([0.4282])
     """
+    if has_subclass(data, label):
+        return call_on_subclasses(softmax_cross_entropy, locals())
     check_tensor("data", data)
     check_tensor("label", label, _LABEL_DTYPES)
     check_device("label", label, "data", data.device)
@@ -89,17 +85,17 @@ def softmax_cross_entropy(data: Tensor, label: Tensor) -> Tensor:
         )
     # Cast as it is, NaN would become class 0 on ARM.
     indices = label.nan_to_num(-1, -1, -1).long()
-    try:
-        losses = cross_entropy(
-            data, indices, ignore_index=_NO_LABEL, reduction="none", dtype=compute_dtype(data)
-        )
-    except IndexError as error:
-        message = str(error).replace("target", "label").partition(", or ignore_index")[0]
-        hint = "; NaN and infinity count as -1" if label.is_floating_point() else ""
-        raise IndexError(message + hint) from None
-    capped: Tensor = _library.apply(_CapValue, losses)
-    total = capped.sum(0, keepdim=True)
-    return total if total.dtype == data.dtype or _library.autocasts(data) else total.to(data.dtype)
+    if indices.is_cpu and modes.is_concrete(indices):  # Elsewhere the kernel checks them.
+        strays = indices[(indices < 0) | (indices >= data.shape[1])]
+        if len(strays) > 0:
+            hint = "; NaN and infinity count as -1" if label.is_floating_point() else ""
+            last = data.shape[1] - 1
+            raise IndexError(f"label {int(strays[0])} is out of range: expected 0 to {last}{hint}")
+    losses = cross_entropy(
+        data, indices, ignore_index=_NO_LABEL, reduction="none", dtype=compute_dtype(data)
+    )
+    total = _capped(losses).sum(0, keepdim=True)
+    return total if total.dtype == data.dtype or modes.autocasts(data) else total.to(data.dtype)
 
 
 class TorchCriterion(nn.Module):

@@ -4,10 +4,11 @@ from typing import Literal, overload
 
 from torch import Tensor
 
+from torchops._channel_first import check_same_points
 from torchops._checks import check_flag, check_tensor
-from torchops._dtypes import compute_dtype
-from torchops.lattice._arguments import check_dims
-from torchops.lattice._lattice import TransientLattice
+from torchops._harness.subclasses import call_on_subclasses, has_subclass
+from torchops._numerics import compute_dtype
+from torchops.lattice import build_lattice, check_limits, filter_on
 
 
 @overload
@@ -40,6 +41,9 @@ def permutohedral(
         >>> mxnet.permutohedral(torch.rand(1, 3, 8, 8), torch.rand(1, 5, 8, 8), True).shape
         torch.Size([1, 3, 8, 8])
     """
+    if has_subclass(data, pos):
+        return call_on_subclasses(permutohedral, locals())
+    check_flag("normalize", normalize)
     check_flag("return_norm", return_norm)
     for name, tensor, channels in (("data", data, "C"), ("pos", pos, "D")):
         check_tensor(name, tensor)
@@ -47,13 +51,14 @@ def permutohedral(
             raise ValueError(
                 f"{name} must have shape (B, {channels}, H, W), got {tuple(tensor.shape)}"
             )
-    check_dims("pos", pos.shape)  # before the powers below can overflow
+    check_same_points("data", data, "pos", pos)
+    check_limits("pos", pos.shape)  # before the powers below can overflow
     axes = int(pos.shape[1]) + 1
     damping = 1 / (1 + 2.0**-axes)
     # MXNet's blur weighs twice as much as ours along each axis.
-    lattice = TransientLattice(pos, offset=False, scale=2.0**axes * damping)
-    output = lattice.filter(data, normalize)
+    lattice = build_lattice(pos, offset=False, scale=2.0**axes * damping)
+    output = filter_on(lattice, data, normalize)
     if not return_norm:
         return output
     ones = data.new_ones((data.shape[0], 1, *data.shape[2:]), dtype=compute_dtype(data))
-    return output, damping / lattice.filter(ones)
+    return output, damping / filter_on(lattice, ones)

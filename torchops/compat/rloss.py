@@ -8,12 +8,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from torchops._channel_first import IMAGE_DTYPES
 from torchops._checks import check_count, check_factor, check_number, check_tensor
-from torchops._dtypes import compute_dtype
-from torchops.compat._densecrf_lattice import as_tensor, build, check_limits
+from torchops._harness import modes
+from torchops._numerics import compute_dtype
+from torchops.compat._densecrf_lattice import as_tensor, build
 from torchops.compat._forks import safe_after_fork
 from torchops.compat._numbers import checked_sigmas
-from torchops.lattice._guided import IMAGE_DTYPES
+from torchops.lattice import check_limits, filter_on
 
 __all__ = ["DenseCRFLoss", "bilateralfilter", "bilateralfilter_batch"]
 
@@ -26,7 +28,7 @@ def _filter(images: Tensor, values: Tensor, sigma_rgb: float, sigma_xy: float) -
     grid = torch.stack(torch.meshgrid(columns / sigmas[0], rows / sigmas[0], indexing="xy"))
     colors = images / sigmas[1]
     features = torch.cat([grid.to(images).expand(len(images), -1, -1, -1), colors], dim=1)
-    return build("(xy, images) over their sigmas", features).filter(values)
+    return filter_on(build("(xy, images) over their sigmas", features), values)
 
 
 def _unflattened(name: str, array: Any, shape: tuple[int, ...]) -> Tensor:
@@ -81,7 +83,7 @@ def bilateralfilter_batch(
     )
     batch, _, height, width = shape
     channels = _image_channels(images, batch * height * width)
-    check_limits("(xy, images)", batch, 2 + channels, height, width)
+    check_limits("(xy, images)", (batch, 2 + channels, height, width))
     guide = _unflattened("images", images, (batch, channels, height, width))
     values = _unflattened("ins", ins, shape)
     if not (isinstance(outs, np.ndarray) and outs.flags.writeable and outs.dtype.kind == "f"):
@@ -170,13 +172,14 @@ class DenseCRFLoss(nn.Module):
                 "images and segmentations must have at least one channel, got shapes "
                 f"{tuple(images.shape)} and {tuple(segmentations.shape)}"
             )
+        modes.fix_in_trace(images, axes=range(4))
         size = [int(length * self.scale_factor) for length in images.shape[2:]]
         if min(size) < 1:
             raise ValueError(
                 f"scale_factor={self.scale_factor} leaves no pixel of images of shape "
                 f"{tuple(images.shape)}"
             )
-        check_limits("(xy, images)", len(images), 2 + images.shape[1], *size)
+        check_limits("(xy, images)", (len(images), 2 + images.shape[1], *size))
         values = segmentations.to(compute_dtype(segmentations))
         guide, regions = (
             F.interpolate(tensor.detach().to(values), scale_factor=self.scale_factor)

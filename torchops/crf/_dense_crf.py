@@ -5,24 +5,25 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchops import _library
 from torchops._checks import check_count, check_flag
-from torchops._dtypes import compute_dtype
-from torchops.crf._compatibility import Compatibility, checked_compatibility
-from torchops.crf._image import checked_image, color_sigma
-from torchops.crf._iterations import checked_iterations
-from torchops.crf._logits import check_logits
-from torchops.crf._mean_field import refine
-from torchops.lattice._guided import check_guide, guided_lattice
-from torchops.lattice._sigmas import (
+from torchops._harness import modes
+from torchops._harness.subclasses import call_on_subclasses, has_subclass
+from torchops._numerics import compute_dtype
+from torchops._scales import Scales
+from torchops._sigmas import (
     ModuleWithSigmas,
-    Scales,
     Sigma,
     check_initial_value,
     describe,
     keep_as_given,
     register_sigma,
 )
+from torchops.crf._compatibility import Compatibility, checked_compatibility
+from torchops.crf._image import checked_image, color_sigma
+from torchops.crf._iterations import checked_iterations
+from torchops.crf._logits import check_logits
+from torchops.crf._mean_field import refine
+from torchops.lattice import check_guide, guided_lattice
 
 _UINT8_SIGMA_COLOR = 3.0
 
@@ -73,13 +74,15 @@ def dense_crf(
         >>> torchops.dense_crf(logits, image).argmax(1)
         tensor([[0, 0, 0, 0, 1, 1, 1, 1]])
     """
+    if has_subclass(logits, image, sigma_spatial, sigma_color, smooth_sigma, spacing, mask):
+        return call_on_subclasses(dense_crf, locals())
     guide = checked_image(logits, image, mask)
     iterations = checked_iterations("iterations", iterations)
     sigma_color = color_sigma(sigma_color, image, _UINT8_SIGMA_COLOR)
     appearance_weight = checked_compatibility("weight", weight, logits.shape[1])
     smoothness_weight = checked_compatibility("smooth_weight", smooth_weight, logits.shape[1])
     appearance = guided_lattice("image", guide, sigma_spatial, sigma_color, spacing, mask)
-    no_channels = guide.new_empty(1, 0, *guide.shape[2:])
+    no_channels = guide.new_empty((1, 0, *guide.shape[2:]))
     smoothness = guided_lattice(
         "image", no_channels, smooth_sigma, 1.0, spacing, mask, spatial_name="smooth_sigma"
     )
@@ -90,7 +93,7 @@ def dense_crf(
 def _product(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right` in at least float32, under autocast too."""
     dtype = compute_dtype(left, right)
-    if not _library.autocasts(left):
+    if not modes.autocasts(left):
         return left.to(dtype) @ right.to(dtype)
     with torch.autocast(left.device.type, enabled=False):
         return left.to(dtype) @ right.to(dtype)

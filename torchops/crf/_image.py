@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
+from torchops._scales import Scales
 from torchops.crf._logits import check_logits
-from torchops.lattice._guided import check_guide, float_guide
-from torchops.lattice._sigmas import Scales
+from torchops.lattice import check_guide, float_guide
 
 
 def checked_image(logits: Tensor, image: Tensor, mask: Tensor | None) -> Tensor:

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from torchops._checks import INTEGER_DTYPES, check_count, check_integer, check_number, check_tensor
+from torchops._harness import modes
+from torchops._harness.subclasses import call_on_subclasses, has_subclass
 
 
 def logits_from_labels(
@@ -31,6 +33,8 @@ def logits_from_labels(
         tensor([[[0.3000, 0.5000],
                  [0.7000, 0.5000]]])
     """
+    if has_subclass(labels):
+        return call_on_subclasses(logits_from_labels, locals())
     check_tensor("labels", labels, (*INTEGER_DTYPES, torch.bool))
     if labels.dim() < 2:
         raise ValueError(f"labels must have shape (B, *S), got {tuple(labels.shape)}")
@@ -41,17 +45,19 @@ def logits_from_labels(
     ignored = torch.zeros_like(labels, dtype=torch.bool)
     if ignore_index is not None:
         ignored = labels == check_integer("ignore_index", ignore_index)
-    strays = labels[((labels < 0) | (labels >= classes)) & ~ignored]
-    if len(strays) > 0:
-        stray = int(strays[0])
+    strays = ((labels < 0) | (labels >= classes)) & ~ignored
+    if modes.is_concrete(strays) and strays.any():
+        stray = int(labels[strays][0])
         raise IndexError(
             f"labels holds {stray}, which is not a class from 0 to {classes - 1}; if it marks "
             f"unknown points, pass ignore_index={stray}"
         )
 
     rest = math.log((1 - confidence) / (classes - 1)) if confidence < 1 else -math.inf
-    shape = (len(labels), classes, *labels.shape[2:])
+    shape = (labels.shape[0], classes, *labels.shape[2:])
     logits = labels.new_full(shape, rest, dtype=torch.float32)
-    logits.scatter_(1, labels.masked_fill(ignored, 0), math.log(confidence))
+    # In a graph the scatter refuses strays, but ONNX's would count a negative one from the end.
+    places = labels.masked_fill(strays, classes).masked_fill(ignored, 0)
+    logits.scatter_(1, places, math.log(confidence))
     logits.masked_fill_(ignored, -math.log(classes))
     return logits[:, 1:] - logits[:, :1] if num_classes == 1 else logits

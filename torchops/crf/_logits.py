@@ -3,14 +3,16 @@
 import torch
 from torch import Tensor
 
-from torchops._dtypes import compute_dtype
-from torchops.lattice._arguments import check_batch, check_channel_first, check_mask
+from torchops._channel_first import check_batch, check_channel_first, check_mask
+from torchops._harness import modes
+from torchops._numerics import compute_dtype
 
 
 def check_logits(logits: Tensor, mask: Tensor | None) -> None:
     check_channel_first("logits", logits, "C")
     if logits.shape[1] == 0:
         raise ValueError(f"logits must have at least one class, got shape {tuple(logits.shape)}")
+    modes.fix_in_trace(logits, axes=[1])  # One class is a binary logit.
     check_mask("mask", mask, "logits", logits)
     check_batch("mask", mask, logits.shape[0])
 

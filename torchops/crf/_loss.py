@@ -4,20 +4,21 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchops._checks import check_number
+from torchops._harness import modes
+from torchops._harness.subclasses import call_on_subclasses, has_subclass
+from torchops._numerics import reciprocal_or_zero
+from torchops._scales import Scales, per_axis
+from torchops._sigmas import (
+    ModuleWithSigmas,
+    Sigma,
+    describe,
+    register_sigma,
+)
 from torchops.crf import _operators
 from torchops.crf._image import checked_image, color_sigma
 from torchops.crf._logits import class_logits
-from torchops.lattice._geometry import reciprocal_or_zero
-from torchops.lattice._guided import guided_lattice
-from torchops.lattice._sigmas import (
-    ModuleWithSigmas,
-    Scales,
-    Sigma,
-    describe,
-    per_axis,
-    register_sigma,
-)
-from torchops.logits._softmax import softmax
+from torchops.lattice import filter_on, guided_lattice
+from torchops.logits import softmax
 
 _UINT8_SIGMA_COLOR = 15.0
 _LINEAR_MODES = {1: "linear", 2: "bilinear", 3: "trilinear"}
@@ -83,11 +84,14 @@ def dense_crf_loss(
         >>> torchops.dense_crf_loss(torch.zeros(1, 4, 8, 8), image)
         tensor(0.7500)
     """
+    if has_subclass(logits, image, sigma_spatial, sigma_color, spacing, mask):
+        return call_on_subclasses(dense_crf_loss, locals())
     guide = checked_image(logits, image, mask)
     sigma_color = color_sigma(sigma_color, image, _UINT8_SIGMA_COLOR)
     scores = class_logits(logits, mask)
     probabilities = softmax(scores - _operators.checked_peak(scores.detach()), 1)
     if _checked_scale_factor(scale_factor) < 1 and probabilities.numel() > 0:
+        modes.fix_in_trace(logits, axes=range(2, logits.dim()))
         shape = logits.shape[2:]
         size = [max(int(length * scale_factor), 1) for length in shape]
         probabilities, guide, mask = _shrink(probabilities, guide, mask, size)
@@ -99,7 +103,7 @@ def dense_crf_loss(
         )
 
     lattice = guided_lattice("image", guide, sigma_spatial, sigma_color, spacing, mask)
-    others = lattice.filter(1 - probabilities)
+    others = filter_on(lattice, 1 - probabilities)
     disagreement = (probabilities * others).flatten(1).sum(1)
     total = others.flatten(1).sum(1) / (scores.shape[1] - 1)  # The 1 - S_c add up to C - 1.
     return (disagreement * reciprocal_or_zero(total)).sum() / max(logits.shape[0], 1)

@@ -7,21 +7,28 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchops._dtypes import compute_dtype
+from torchops._channel_first import check_channel_first, check_same_points
+from torchops._harness.subclasses import call_on_subclasses, has_subclass
+from torchops._numerics import compute_dtype
 from torchops.crf._compatibility import Compatibility, checked_compatibility
 from torchops.crf._inference import Term, infer
 from torchops.crf._iterations import checked_iterations
 from torchops.crf._logits import check_logits, class_logits
-from torchops.lattice._arguments import check_channel_first, check_positions, check_same_points
-from torchops.lattice._geometry import presence
-from torchops.lattice._lattice import Lattice, TransientLattice
-from torchops.logits._softmax import log_softmax
+from torchops.lattice import (
+    BuiltLattice,
+    Lattice,
+    build_lattice,
+    built_within,
+    check_limits,
+    filter_on,
+)
+from torchops.logits import log_softmax
 
 
-def _symmetric_term(lattice: Lattice, compatibility: float | Tensor, logits: Tensor) -> Term:
+def _symmetric_term(lattice: BuiltLattice, compatibility: float | Tensor, logits: Tensor) -> Term:
     """n^-1/2 K n^-1/2, with n = K 1 over the points that are present."""
-    present = presence(lattice._structure.weights)
-    normalizer = lattice.filter(present.to(logits.dtype))
+    present = lattice.source.present()
+    normalizer = filter_on(lattice, present.to(logits.dtype))
     factor = torch.where(present, normalizer, 1).rsqrt() * present
     if isinstance(compatibility, Tensor):
         values = compatibility.to(logits)
@@ -41,7 +48,7 @@ def _own_log_softmax(logits: Tensor, dtype: torch.dtype) -> Tensor:
 
 def refine(
     logits: Tensor,
-    terms: Sequence[tuple[Lattice, float | Tensor]],
+    terms: Sequence[tuple[BuiltLattice, float | Tensor]],
     iterations: int,
     mask: Tensor | None,
 ) -> Tensor:
@@ -59,20 +66,14 @@ def refine(
     return output.contiguous().to(logits.dtype)
 
 
-def _checked_lattice(name: str, source: Any, logits: Tensor, mask: Tensor | None) -> Lattice:
+def _checked_lattice(name: str, source: Any, logits: Tensor, mask: Tensor | None) -> BuiltLattice:
     if isinstance(source, Lattice):
-        if source._has_query:
-            raise ValueError(f"{name} must be a Lattice without queries")
-        check_same_points("logits", logits, name, source._structure.ranks)
-        # A masked point's vertices would relay the blur.
-        return source if mask is None else source._within(mask)
+        return built_within(source, name, logits, mask)  # A masked point would relay the blur.
     check_channel_first(name, source, "D")
     check_same_points("logits", logits, name, source)
-    try:
-        check_positions(source, mask, None, None)  # before the copy
-        return TransientLattice(source.to(compute_dtype(source, logits)), mask=mask)
-    except ValueError as error:
-        raise ValueError(f"{name}'s {error}") from None
+    pos_name = f"{name}'s pos"
+    check_limits(pos_name, source.shape)  # before the copy
+    return build_lattice(source.to(compute_dtype(source, logits)), mask, pos_name=pos_name)
 
 
 def mean_field(
@@ -109,6 +110,8 @@ def mean_field(
         >>> torchops.mean_field(logits, [(xyz, 3.0)]) > 0
         tensor([[[ True,  True,  True, False]]])
     """
+    if has_subclass(logits, terms, mask):
+        return call_on_subclasses(mean_field, locals())
     check_logits(logits, mask)
     iterations = checked_iterations("iterations", iterations)
     if not isinstance(terms, (list, tuple)) or not all(

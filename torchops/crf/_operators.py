@@ -1,39 +1,65 @@
 """The CRF's operators."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from torchops import _library
+from torchops._harness import Operator
 
 
-def _checked_peak(logits: Tensor) -> Tensor:
-    peak = logits.amax(1, keepdim=True).contiguous()
-    if not peak.isfinite().all():
-        raise ValueError("logits must not hold NaN or +inf, nor -inf in every class of a point")
-    return peak
+class CheckedPeak(Operator):
+    """Each point's largest logit. As an operator, its check also runs in compiled code."""
+
+    name = "crf_checked_peak"
+    has_kernels = False
+    waits = True
+
+    class Inputs(NamedTuple):
+        logits: Tensor
+
+    def reference(self, inputs: Inputs) -> Tensor:
+        peak = inputs.logits.amax(1, keepdim=True).contiguous()
+        if not peak.isfinite().all():
+            raise ValueError("logits must not hold NaN or +inf, nor -inf in every class of a point")
+        return peak
+
+    def shapes(self, inputs: Inputs) -> Tensor:
+        return inputs.logits.new_empty((inputs.logits.shape[0], 1, *inputs.logits.shape[2:]))
+
+    def vmap(self, inputs: Inputs, dims: Any, size: int) -> tuple[Tensor, int]:
+        logits = inputs.logits.movedim(dims.logits, 0)
+        return self.dispatch(self.Inputs(logits.flatten(0, 1))).unflatten(0, logits.shape[:2]), 0
 
 
-def _mapped_peak(info: Any, dims: Any, logits: Tensor) -> tuple[Tensor, int]:
-    logits = logits.movedim(dims[0], 0)
-    return checked_peak(logits.flatten(0, 1)).unflatten(0, logits.shape[:2]), 0
+class Terms(NamedTuple):
+    """Each list has an entry for each term."""
+
+    weights: list[Tensor]
+    corners: list[Tensor]
+    neighbors: list[Tensor]
+    schedule: list[Tensor]
+    scale: list[float]
+    sending: list[Tensor]
+    receiving: list[Tensor]
+    compatibility: list[Tensor]
 
 
-# Each point's largest logit. As an operator, its check also runs in compiled and mapped code.
-checked_peak: Any = _library.define(
-    "crf_checked_peak(Tensor logits) -> Tensor",
-    reference=_checked_peak,
-    fake=lambda logits: logits.new_empty(logits.shape[0], 1, *logits.shape[2:]),
-    vmap=_mapped_peak,
-    native=False,
-    waits=True,
-)
+class MeanField(Operator):
+    """All the iterations. Other devices compose them instead."""
 
-# `terms` holds seven tensors for each: see `Term.operator_arguments`.
-mean_field: Any = _library.define(
-    "crf_mean_field(Tensor logits, Tensor? initial, Tensor[] terms, float[] scales, "
-    "int iterations, bool log) -> Tensor",
-    reference=None,
-    fake=lambda logits, *others: logits.new_empty(logits.shape),
-    waits=True,
-)
+    name = "crf_mean_field"
+    waits = True
+
+    class Inputs(NamedTuple):
+        logits: Tensor
+        initial: Tensor | None
+        terms: Terms
+        iterations: int
+        log: bool
+
+    def shapes(self, inputs: Inputs) -> Tensor:
+        return inputs.logits.new_empty(inputs.logits.shape)
+
+
+checked_peak = CheckedPeak()
+mean_field = MeanField()

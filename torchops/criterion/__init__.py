@@ -1,1 +1,5 @@
-"""Gradient scaling, and the criterion wrapper. The public names are in `torchops`."""
+"""Scaling gradients. Other features import only this name."""
+
+from torchops.criterion._scale_grad import scale_grad
+
+__all__ = ["scale_grad"]

@@ -11,9 +11,10 @@ from contextlib import contextmanager
 from types import MethodType
 from typing import Any
 
-import torch
 from torch import nn
 from torch.overrides import handle_torch_function, has_torch_function_unary
+
+from torchops._harness import modes
 
 _LAYERS = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
 
@@ -22,8 +23,8 @@ _calls: Counter[int] = Counter()  # by the layer's id
 
 
 def forward(layer: Any, *args: Any, **kwargs: Any) -> Any:
-    learns = torch.is_grad_enabled() and any(p.requires_grad for p in layer.parameters())
-    if not (learns or torch.compiler.is_compiling()) and has_torch_function_unary(None):
+    learns = modes.records_gradients() and any(p.requires_grad for p in layer.parameters())
+    if not (learns or modes.is_compiled()) and has_torch_function_unary(None):
         return handle_torch_function(forward, (), layer, *args, **kwargs)
     return type(layer).forward(layer, *args, **kwargs)
 

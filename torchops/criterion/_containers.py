@@ -7,9 +7,9 @@ from collections.abc import Callable, ItemsView, KeysView, Mapping, MappingView
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
+from torchops._harness import modes
 from torchops.criterion._mappings import (
     attributes_of,
     computes_its_values,
@@ -90,7 +90,7 @@ def _replace_one(replace: Replace, value: Any) -> Any:
 
 
 def _containers_in(values: list[Any], in_objects: bool) -> list[_Container]:
-    is_compiling = torch.compiler.is_compiling()
+    is_compiling = modes.is_compiled()
     containers = [_Container(values, dict(enumerate(values)), False)]
     known: dict[int, int] = {}
     opened = 0
@@ -126,7 +126,7 @@ def _opened(value: Any, any_object: bool) -> _Container | None:
         return _Container(value, {name: getattr(value, name) for name in names}, True)
     if isinstance(value, Mapping) and computes_its_values(value):
         # Compiled code can make no class, and one that is written in C may allow no subclass.
-        if torch.compiler.is_compiling() or type(value).__new__ is not object.__new__:
+        if modes.is_compiled() or type(value).__new__ is not object.__new__:
             return _Container(value, dict(value.items()), False)
         if not any_object:
             lazy = _Container(value, {}, True)

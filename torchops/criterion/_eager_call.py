@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from torchops import _library
+from torchops._harness import modes, private
 from torchops.criterion import _parameter_tables
 from torchops.criterion._attention import inference_paths_kept
 from torchops.criterion._containers import replace_in_arguments
@@ -28,7 +28,7 @@ class EagerCall:
     def start(self, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
         """Returns the arguments for the criterion."""
         parameters = [] if self.module is None else list(self.module.parameters())
-        if any(parameter.requires_grad or _library.is_transformed() for parameter in parameters):
+        if any(parameter.requires_grad or modes.is_transformed() for parameter in parameters):
             self.watch = Watch(Edges(parameters, self.scale, follow))
         arguments = replace_in_arguments(args, kwargs, self._scaled_input)
         self._enter()
@@ -64,7 +64,7 @@ class EagerCall:
         if self.module is None or self.watch is None:
             return
         edges, modules = self.watch.edges, list(self.module.modules())
-        if _library.is_transformed():
+        if modes.is_transformed():
             self._replace_lent_tensors(edges, modules)
         attached = _parameter_tables.attach(edges.adopt, modules)
         self.undo.callback(_parameter_tables.detach, edges.adopt, attached)
@@ -74,7 +74,7 @@ class EagerCall:
     def _replace_lent_tensors(self, edges: Edges, modules: list[nn.Module]) -> None:
         """Those that `functional_call` has put there may have tangents, which leave no graph."""
         views = Scaled(self.scale, view_maker())
-        for table in map(_library.parameter_table, modules):
+        for table in map(private.parameter_table, modules):
             for name, tensor in list(table.items()) if isinstance(table, dict) else ():
                 is_lent = tensor is not None and not isinstance(tensor, nn.Parameter)
                 if is_lent and (view := views.of(tensor)) is not tensor:

@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.autograd.function import FunctionCtx
 from torch.autograd.graph import get_gradient_edge
 
+from torchops._harness import modes
 from torchops.criterion._scale_grad import Scale, times
 
 Node = Any  # torch's annotations take `metadata` for a method
@@ -189,7 +190,7 @@ class Edges:
         self, places: list[int], gradients: Sequence[Tensor | None], upstream: Any
     ) -> tuple[Tensor | None, ...]:
         scaled = list(gradients)
-        if torch.is_grad_enabled():  # the graph that the node has just made is the call's too
+        if modes.records_gradients():  # the graph that the node has just made is the call's too
             ends = nodes_of(upstream)
             scaled = [None if g is None else self.finished(g, ends) for g in scaled]
         for place in () if self.is_paused else places:

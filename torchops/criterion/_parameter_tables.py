@@ -9,10 +9,9 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from torchops import _library
+from torchops._harness import modes, private
 
 _lock = threading.Lock()
 
@@ -25,7 +24,7 @@ class _Table(dict[str, Any]):
 
     def __setitem__(self, name: str, parameter: Any) -> None:
         super().__setitem__(name, parameter)
-        if parameter is not None and not torch.compiler.is_compiling():
+        if parameter is not None and not modes.is_compiled():
             frame: Any = inspect.currentframe()
             caller, frame = frame.f_back.f_globals.get("__name__", ""), None
             # What `functional_call` lends to a Module is not its own.
@@ -41,12 +40,12 @@ def attach(listener: Listener, modules: Iterable[nn.Module]) -> list[nn.Module]:
     attached = []
     with _lock:
         for module in modules:
-            table = _library.parameter_table(module)
+            table = private.parameter_table(module)
             if isinstance(table, dict) and table:  # TorchScript keeps its parameters in C++
                 if not isinstance(table, _Table):
                     original, table = table, _Table(table)
                     table.original = original
-                    _library.set_parameter_table(module, table)
+                    private.set_parameter_table(module, table)
                 table.listeners += (listener,)
                 attached.append(module)
     return attached
@@ -55,10 +54,10 @@ def attach(listener: Listener, modules: Iterable[nn.Module]) -> list[nn.Module]:
 def detach(listener: Listener, modules: Iterable[nn.Module]) -> None:
     with _lock:
         for module in modules:
-            table = _library.parameter_table(module)
+            table = private.parameter_table(module)
             table.listeners = tuple(other for other in table.listeners if other != listener)
             if not table.listeners:
                 table.original.update(table)
                 for name in table.original.keys() - table.keys():
                     del table.original[name]
-                _library.set_parameter_table(module, table.original)
+                private.set_parameter_table(module, table.original)

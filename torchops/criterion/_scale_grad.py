@@ -2,13 +2,14 @@
 
 import numbers
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from torchops import _library
 from torchops._checks import FLOAT_DTYPES, check_tensor
+from torchops._harness import Differentiable, Operator, PublicFunction, modes
+from torchops._harness.subclasses import call_on_subclasses, has_subclass
 
 Scale = float | Tensor
 
@@ -17,18 +18,66 @@ _VIEWABLE = (torch.strided, torch.jagged)
 _FLOAT32_MAX = torch.finfo(torch.float32).max
 
 
-def _copy_vmap(info: Any, in_dims: Any, input: Tensor, scale: Tensor) -> tuple[Tensor, int | None]:
-    return _copy(input, scale if in_dims[1] is None else input.new_ones(())), in_dims[0]
+class ScaleGrad(Differentiable):
+    """A copy, since `torch.export` keeps no trace of a Function that only returns its input."""
+
+    name = "scale_grad"
+    differentiable = ("input",)
+    has_kernels = False
+
+    class Inputs(NamedTuple):
+        input: Tensor
+        scale: Tensor
+
+    class Saved(NamedTuple):
+        """The scale's snapshot: one of the two."""
+
+        number: float | None
+        tensor: Tensor | None
+
+    def reference(self, inputs: Inputs) -> Tensor:
+        return inputs.input.clone()
+
+    composite = reference
+
+    def shapes(self, inputs: Inputs) -> Tensor:
+        return torch.empty_like(inputs.input)
+
+    def vmap(self, inputs: Inputs, dims: Any, size: int) -> tuple[Tensor, int | None]:
+        scale = inputs.scale if dims.scale is None else inputs.input.new_ones(())
+        return self.dispatch(inputs._replace(scale=scale)), dims.input
+
+    def save(self, inputs: Inputs, output: Tensor, wanted: Sequence[bool]) -> Saved:
+        scale = snapshot(inputs.scale)
+        return self.Saved(None, scale) if isinstance(scale, Tensor) else self.Saved(scale, None)
+
+    def backward(self, saved: Any, upstream: Tensor, wanted: Sequence[bool] = ()) -> list[Tensor]:
+        return [times(upstream, saved.number if saved.tensor is None else saved.tensor)]
+
+    def tangent(self, saved: Saved, of_input: Tensor) -> Tensor:
+        return self.backward(saved, of_input)[0].clone()
 
 
-# A real operator, since `torch.export` keeps no trace of a Function that only returns its input.
-_copy = _library.define(
-    "scale_grad(Tensor input, Tensor scale) -> Tensor",
-    reference=lambda input, scale: input.clone(),
-    fake=lambda input, scale: torch.empty_like(input),
-    vmap=_copy_vmap,
-    native=False,
-)
+class Snapshot(Operator):
+    """A compiler may put off a plain clone until backward, but not an operator of ours."""
+
+    name = "snapshot"
+    has_kernels = False
+
+    class Inputs(NamedTuple):
+        scale: Tensor
+
+    def reference(self, inputs: Inputs) -> Tensor:
+        return inputs.scale.clone()
+
+    shapes = reference
+
+    def vmap(self, inputs: Inputs, dims: Any, size: int) -> tuple[Tensor, int]:
+        return self.dispatch(inputs), dims.scale
+
+
+_scaled_copy = ScaleGrad()
+_snapshot = Snapshot()
 
 
 def scale_grad(input: Tensor, scale: Scale) -> Tensor:
@@ -54,16 +103,22 @@ def scale_grad(input: Tensor, scale: Scale) -> Tensor:
         >>> x.grad
         tensor([-0.5000, -0.5000])
     """
+    if has_subclass(input, scale):
+        return call_on_subclasses(scale_grad, locals())
     check_tensor("input", input, _INPUT_DTYPES)
-    output: Tensor = _library.apply(ScaleGradFunction, input, as_tensor("scale", scale))
-    return output
+    scale = as_tensor("scale", scale)
+    if scale.device not in (input.device, torch.device("cpu")):
+        raise ValueError(
+            f"scale must be on the CPU or on input's device, {input.device}, got {scale.device}"
+        )
+    return _scaled_copy(input, scale)
 
 
 def as_tensor(name: str, scale: Scale) -> Tensor:
     """Checks a scale, and returns it as a 0-dim tensor that needs no gradient."""
     if isinstance(scale, (float, int, numbers.Real)) and not isinstance(scale, bool):
         # In compiled code, a comparison could tie the graph to one value.
-        if not (torch.compiler.is_compiling() or abs(float(scale)) <= _FLOAT32_MAX):
+        if not (modes.is_compiled() or abs(float(scale)) <= _FLOAT32_MAX):
             raise ValueError(f"{name} must be finite in float32, got {scale}")
         # Unlike `torch.tensor`, a product lets a compiled graph take the number as an input.
         return torch.ones((), dtype=torch.float64, device="cpu") * scale
@@ -87,19 +142,14 @@ def never_learns(name: str) -> TypeError:
 
 
 def is_differentiated(tensor: Tensor) -> bool:
-    if tensor.requires_grad and torch.is_grad_enabled():
-        return True
-    # An exported program may later be given inputs that need gradients.
-    may_need_gradient = _library.is_transformed() or torch.compiler.is_exporting()
-    return may_need_gradient and (tensor.is_floating_point() or tensor.is_complex())
+    return modes.is_differentiated(tensor) and (tensor.is_floating_point() or tensor.is_complex())
 
 
 def snapshot(scale: Tensor) -> Scale:
     """The value that it has now: a number, where reading that is free."""
-    if scale.is_cpu and _library.is_concrete(scale):
+    if scale.is_cpu and modes.is_concrete(scale):
         return scale.item()
-    # A compiler may put off a plain clone until backward, but not an operator of ours.
-    copy: Tensor = _copy(scale.detach(), scale.detach())
+    copy: Tensor = scale.detach() if modes.is_onnx() else _snapshot(scale.detach())
     return copy
 
 
@@ -120,12 +170,7 @@ def times(gradient: Tensor, scale: Scale) -> Tensor:
     return torch.where(scale == 0, 0, product.to(gradient.dtype))
 
 
-def _times_saved_scale(gradient: Tensor, ctx: Any) -> Tensor:
-    return times(gradient, ctx.saved_tensors[0] if ctx.number is None else ctx.number)
-
-
-@_library.traceable
-class ScaleGradFunction(torch.autograd.Function):
+class ScaleGradFunction(PublicFunction):
     """``ScaleGradFunction.apply(input, scale)`` is :func:`scale_grad` as a
     :class:`torch.autograd.Function`, with its shapes and errors.
 
@@ -136,35 +181,18 @@ class ScaleGradFunction(torch.autograd.Function):
         tensor([3., 3.])
     """
 
-    generate_vmap_rule = True
+    operator = _scaled_copy
+    places = (0,)
 
     @staticmethod
     def forward(input: Tensor, scale: Scale) -> Any:
-        check_tensor("input", input, _INPUT_DTYPES)
-        scale = as_tensor("scale", scale)
-        if scale.device not in (input.device, torch.device("cpu")):
-            raise ValueError(
-                f"scale must be on the CPU or on input's device, {input.device}, got {scale.device}"
-            )
-        return _copy(input, scale)
+        return scale_grad(input, scale)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
-        scale = snapshot(inputs[1]) if isinstance(inputs[1], Tensor) else inputs[1]
-        ctx.number = scale
-        if isinstance(scale, Tensor):
-            ctx.number = None
-            ctx.save_for_backward(scale)
-            ctx.save_for_forward(scale)
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
-        return _times_saved_scale(upstream, ctx), None
-
-    @staticmethod
-    def jvp(ctx: Any, tangent: Tensor, _: Tensor | None) -> Tensor:
-        _library.refuse_nested_forward_mode()
-        return _times_saved_scale(tangent, ctx).clone()
+        input, scale = inputs
+        ScaleGradFunction.save_all(ctx, ScaleGrad.Inputs(input, as_tensor("scale", scale)), output)
+        ctx.set_materialize_grads(True)  # The scale alone may have a tangent.
 
 
 class _ScaledView(torch.autograd.Function):
@@ -181,9 +209,9 @@ class _ScaledView(torch.autograd.Function):
 
 def view_maker() -> Callable[[Tensor, Scale], Tensor]:
     """`scale_grad` of a snapshot, without the copy unless the call is exported or transformed."""
-    if torch.compiler.is_exporting() or _library.is_transformed():
+    if modes.is_exported() or modes.is_transformed():
         return scale_grad
-    return _library.plain_apply(_ScaledView)
+    return _ScaledView.apply
 
 
 class Scaled:
@@ -200,6 +228,3 @@ class Scaled:
         if scaled is None:
             scaled = self.made[tensor] = self.make(tensor, self.scale)
         return scaled
-
-
-_library.register_autograd(_copy, ScaleGradFunction)

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchops import _library
 from torchops._checks import check_callable
+from torchops._harness import modes
 from torchops.criterion._containers import tensors_in
 from torchops.criterion._eager_call import EagerCall
 from torchops.criterion._scale_grad import Scale, as_tensor, never_learns, snapshot
@@ -115,8 +115,8 @@ class ScaledCriterion(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *others)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        criterion, is_compiling = self.criterion, torch.compiler.is_compiling()
-        if not (is_compiling or torch.is_grad_enabled() or _library.is_transformed()):
+        criterion, is_compiling = self.criterion, modes.is_compiled()
+        if not (modes.is_recorded() or modes.may_differentiate()):
             return criterion(*args, **kwargs)
         input_scale, own_scale = snapshot(self.grad_scale), self.param_grad_scale
         scales = input_scale, input_scale if own_scale is None else snapshot(own_scale)

@@ -16,7 +16,8 @@ from torch import Tensor
 from torch.autograd.function import FunctionCtx
 from torch.overrides import TorchFunctionMode
 
-from torchops import _library
+from torchops._harness import modes
+from torchops._harness.subclasses import is_plain_tensor
 from torchops.criterion._containers import Replace, replace_in_result, tensors_in
 from torchops.criterion._parameter_edges import Edges, Node, levels_of, nodes_of
 from torchops.criterion._scale_grad import view_maker
@@ -43,14 +44,14 @@ class Watch(TorchFunctionMode):
         self.edges, self.ends = edges, ends
         self.pauses = pauses  # whether `autograd.grad` gives the criterion unscaled values
         # Hooks serve neither tangents nor a recorded program.
-        self.needs_function = _library.is_transformed() or torch.jit.is_tracing()
+        self.needs_function = modes.is_transformed() or modes.is_jit_traced()
         self.made: dict[int, tuple[Callable[[], Tensor | None], bool]] = {}  # and if without graph
         self.is_making_weight = False
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if torch.compiler.is_compiling() or getattr(function, "__name__", "") in _OF_THE_OBJECT:
+        if modes.is_compiled() or getattr(function, "__name__", "") in _OF_THE_OBJECT:
             return function(*args, **(kwargs or {}))
         if function in _DIFFERENTIATING:
             return self._differentiate(function, args, kwargs or {})
@@ -107,7 +108,7 @@ class Watch(TorchFunctionMode):
             return tensor
         self.is_making_weight = _is_making_weight()
         # Others will read such a weight, so it is scaled where it is used.
-        if self.is_making_weight or not (torch.is_grad_enabled() or self.needs_function):
+        if self.is_making_weight or not (modes.records_gradients() or self.needs_function):
             return tensor
         if self.needs_function:
             view = view_maker()(tensor, edges.scale)
@@ -145,11 +146,11 @@ def _watched(edges: Edges, pauses: bool, backward: Callable[..., Any], *upstream
     watch = Watch(edges, nodes_of(upstream), pauses)
     with watch:
         gradients = backward(*upstream)
-    return watch.finish(gradients) if torch.is_grad_enabled() else gradients
+    return watch.finish(gradients) if modes.records_gradients() else gradients
 
 
 def _alias(tensor: Tensor) -> Tensor:
-    if _library.is_plain_tensor(tensor):
+    if is_plain_tensor(tensor):
         return tensor[...]  # unlike `view_as`, this lets a sparse gradient through
     return tensor.view_as(tensor) if tensor.layout == torch.strided else tensor.clone()
 

@@ -3,50 +3,14 @@
 import math
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
-from torchops._checks import FLOAT_DTYPES, check_device, check_tensor
+from torchops._channel_first import check_channel_first, check_mask
+from torchops._checks import check_device
+from torchops._harness import modes
 from torchops.lattice._geometry import MAX_DIMS
 
 MAX_CORNERS = 2**31 - 2**16 - 1  # the kernels number corners in 32 bits
-
-
-def check_channel_first(
-    name: str, value: Tensor, channels: str, dtypes: Sequence[torch.dtype] = FLOAT_DTYPES
-) -> None:
-    check_tensor(name, value, dtypes)
-    if value.dim() < 3:
-        raise ValueError(
-            f"{name} must have shape (B, {channels}, *S) with at least one spatial axis, "
-            f"got {tuple(value.shape)}"
-        )
-
-
-def check_same_points(name: str, value: Tensor, other_name: str, other: Tensor) -> None:
-    """`other` must lie on the same points as `value`, with the same batch size or 1."""
-    check_device(name, value, other_name, other.device)
-    if value.shape[2:] != other.shape[2:]:
-        raise ValueError(
-            f"{name} must have {other_name}'s spatial shape, {tuple(other.shape[2:])}, got "
-            f"{tuple(value.shape[2:])}; both are channel-first, (B, C, *S)"
-        )
-    if other.shape[0] != 1 and other.shape[0] != value.shape[0]:
-        raise ValueError(
-            f"{name} must have {other_name}'s batch size, {other.shape[0]}, got {value.shape[0]}"
-        )
-
-
-def check_mask(name: str, mask: Tensor | None, points_name: str, points: Tensor) -> None:
-    if mask is None:
-        return
-    check_tensor(name, mask, [torch.bool])
-    check_device(name, mask, points_name, points.device)
-    if mask.dim() != points.dim() - 1 or mask.shape[1:] != points.shape[2:]:
-        raise ValueError(
-            f"{name} must have shape (B, *S) with {points_name}'s spatial shape, "
-            f"{tuple(points.shape[2:])}, got {tuple(mask.shape)}"
-        )
 
 
 def check_dims(name: str, shape: Sequence[int]) -> None:
@@ -57,7 +21,7 @@ def check_dims(name: str, shape: Sequence[int]) -> None:
 
 
 def check_size(name: str, items: int, dims: int, *shapes: Sequence[int]) -> None:
-    if torch.compiler.is_compiling():
+    if modes.is_compiled():
         return  # This would put a bound on dynamic sizes, and the kernel checks too.
     corners = items * (dims + 1) * sum(math.prod(shape) for shape in shapes)
     if corners > MAX_CORNERS:
@@ -67,14 +31,20 @@ def check_size(name: str, items: int, dims: int, *shapes: Sequence[int]) -> None
         )
 
 
+def check_limits(name: str, shape: Sequence[int]) -> None:
+    """Refuses positions of `shape`, (B, D, *S), before they are made."""
+    check_dims(name, shape)
+    check_size(name, shape[0], shape[1], shape[2:])
+
+
 def check_positions(
-    pos: Tensor, mask: Tensor | None, query: Tensor | None, query_mask: Tensor | None
+    pos: Tensor, mask: Tensor | None, query: Tensor | None, query_mask: Tensor | None, pos_name: str
 ) -> int:
     """Returns the number of batch items that get a lattice of their own."""
-    check_channel_first("pos", pos, "D")
+    check_channel_first(pos_name, pos, "D")
     dims = pos.shape[1]
-    check_dims("pos", pos.shape)
-    check_mask("mask", mask, "pos", pos)
+    check_dims(pos_name, pos.shape)
+    check_mask("mask", mask, pos_name, pos)
     if query is not None:
         check_channel_first("query", query, "D")
         check_device("query", query, "pos", pos.device)
@@ -91,16 +61,5 @@ def check_positions(
         if items != 1 and items != tensor.shape[0]:
             raise ValueError(f"{name} must have batch size {items} or 1, got {tensor.shape[0]}")
         items = tensor.shape[0]
-    check_size("pos", items, dims, pos.shape[2:], (0,) if query is None else query.shape[2:])
+    check_size(pos_name, items, dims, pos.shape[2:], (0,) if query is None else query.shape[2:])
     return items
-
-
-def check_batch(name: str, tensor: Tensor | None, batch: int) -> None:
-    """Leaves whatever is not a tensor with a batch axis to the other checks."""
-    if not isinstance(tensor, Tensor) or tensor.dim() < 2:
-        return
-    if tensor.shape[0] != 1 and tensor.shape[0] != batch:
-        raise ValueError(
-            f"{name} must have batch size {batch} or 1 on its first axis, "
-            f"got shape {tuple(tensor.shape)}"
-        )

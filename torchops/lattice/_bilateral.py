@@ -2,11 +2,14 @@
 
 from torch import Tensor
 
+from torchops._channel_first import IMAGE_DTYPES, check_channel_first
 from torchops._checks import check_choice, check_flag
-from torchops.lattice._arguments import check_channel_first
-from torchops.lattice._guided import IMAGE_DTYPES, check_guide, float_guide, guided_lattice
-from torchops.lattice._lattice import POS_GRAD_CHOICES
-from torchops.lattice._sigmas import ModuleWithSigmas, Scales, Sigma, describe, register_sigma
+from torchops._harness.subclasses import call_on_subclasses, has_subclass
+from torchops._scales import Scales
+from torchops._sigmas import ModuleWithSigmas, Sigma, describe, register_sigma
+from torchops.lattice._build import POS_GRAD_CHOICES
+from torchops.lattice._filter_operator import filter_on
+from torchops.lattice._guided import check_guide, float_guide, guided_lattice
 
 
 def bilateral_filter(
@@ -47,6 +50,8 @@ def bilateral_filter(
         >>> torchops.bilateral_filter(edge, sigma_spatial=8, sigma_color=20).round()
         tensor([[[ 10.,  10.,  10., 200., 200., 200.]]])
     """
+    if has_subclass(input, guide, sigma_spatial, sigma_color, spacing, mask):
+        return call_on_subclasses(bilateral_filter, locals())
     name = "input" if guide is None else "guide"
     check_channel_first("input", input, "C", IMAGE_DTYPES)
     check_guide("input", input, name, input if guide is None else guide, mask)
@@ -55,7 +60,7 @@ def bilateral_filter(
     lattice = guided_lattice(
         name, guide, sigma_spatial, sigma_color, spacing, mask, pos_grad=pos_grad
     )
-    return lattice.filter(data, normalize=True)
+    return filter_on(lattice, data, normalize=True)
 
 
 class BilateralFilter(ModuleWithSigmas):

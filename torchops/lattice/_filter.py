@@ -2,26 +2,23 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from torchops import _library
+from torchops._channel_first import check_batch, check_channel_first, check_same_points
 from torchops._checks import check_choice, check_flag
-from torchops.lattice import _arguments, _operators
-from torchops.lattice._autograd import Filter
-from torchops.lattice._lattice import (
-    POS_GRAD_CHOICES,
-    TransientLattice,
-    build_structure,
-    plan_call,
-)
-from torchops.lattice._route import Structure
+from torchops._harness import PublicFunction, modes
+from torchops._harness.subclasses import call_on_subclasses, has_subclass
+from torchops.lattice._arguments import check_limits
+from torchops.lattice._build import POS_GRAD_CHOICES, build_lattice, locatable, locate
+from torchops.lattice._built import Filtered, Located
+from torchops.lattice._filter_operator import Filter, filter_on, is_channels_last, lattice_filter
+from torchops.lattice._geometry import gaussian_scale
 
 
 def _check_before_building(data: Tensor, pos: Tensor, normalize: bool) -> None:
-    _arguments.check_channel_first("data", data, "C")
-    _arguments.check_channel_first("pos", pos, "D")
-    _arguments.check_same_points("data", data, "pos", pos)
+    check_channel_first("data", data, "C")
+    check_channel_first("pos", pos, "D")
+    check_same_points("data", data, "pos", pos)
     check_flag("normalize", normalize)
 
 
@@ -64,13 +61,12 @@ def permutohedral_filter(
         >>> torchops.permutohedral_filter(data, pos, normalize=True).round()
         tensor([[[2., 2., 7.]]])
     """
+    if has_subclass(data, pos, mask, query, query_mask):
+        return call_on_subclasses(permutohedral_filter, locals())
     _check_before_building(data, pos, normalize)
     for name, tensor in (("mask", mask), ("query", query), ("query_mask", query_mask)):
-        _arguments.check_batch(name, tensor, data.shape[0])
-    lattice = TransientLattice(
-        pos, mask=mask, query=query, query_mask=query_mask, pos_grad=pos_grad
-    )
-    return lattice.filter(data, normalize)
+        check_batch(name, tensor, data.shape[0])
+    return filter_on(build_lattice(pos, mask, query, query_mask, pos_grad), data, normalize)
 
 
 class PermutohedralFilter(nn.Module):
@@ -115,8 +111,7 @@ class PermutohedralFilter(nn.Module):
         return f"normalize={self.normalize}, pos_grad={self.pos_grad!r}"
 
 
-@_library.traceable
-class PermutohedralFunction(torch.autograd.Function):
+class PermutohedralFunction(PublicFunction):
     """:func:`permutohedral_filter` as a Function: ``apply(data, pos, normalize)``.
 
     ``data`` is ``(B, C, *S)`` and ``pos`` is ``(B or 1, D, *S)``. The output, ``(B, C, *S)``, is
@@ -130,27 +125,24 @@ class PermutohedralFunction(torch.autograd.Function):
         True
     """
 
-    generate_vmap_rule = True
+    operator = lattice_filter
+    places = (0, 1, -1)
 
     @staticmethod
     def forward(data: Tensor, pos: Tensor, normalize: bool = False) -> Any:
         _check_before_building(data, pos, normalize)
-        _arguments.check_positions(pos, None, None, None)
-        structure = build_structure(pos)
-        call = plan_call(data, structure, pos, normalize=normalize, keep_tables=pos.requires_grad)
-        return *_operators.filter(*call), *structure
+        check_limits("pos", pos.shape)
+        modes.fix_in_trace(pos, axes=[1])
+        located = locate(locatable(pos))
+        return *lattice_filter.outputs(_filter_inputs(data, pos, normalize, located)), *located
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
         data, pos, normalize = inputs
-        structure = Structure(*output[3:])
-        call = plan_call(data, structure, pos, normalize=normalize, keep_tables=pos.requires_grad)
-        Filter.setup_context(ctx, call, output)
+        located = Located(*output[len(Filtered._fields) :])
+        PermutohedralFunction.save_all(ctx, _filter_inputs(data, pos, normalize, located), output)
 
-    @staticmethod
-    def backward(ctx: Any, *cotangents: Any) -> Any:
-        return Filter.backward(ctx, *cotangents)
 
-    @staticmethod
-    def jvp(ctx: Any, *tangents: Any) -> Any:
-        return *Filter.jvp(ctx, *tangents), *[None] * len(Structure._fields)
+def _filter_inputs(data: Tensor, pos: Tensor, normalize: bool, located: Located) -> Filter.Inputs:
+    lattice = located.lattice(pos, None, gaussian_scale(int(pos.shape[1])), smooth=False)
+    return Filter.Inputs(data, lattice, bool(normalize), is_channels_last(data), pos.requires_grad)

@@ -54,13 +54,3 @@ def position_gradient(weight_gradient: Tensor, ranks: Tensor) -> Tensor:
     heads = u_gradient.cumsum(1)
     following = torch.cat([u_gradient[:, 1:], -heads[:, -1:]], dim=1)
     return (heads - following * counts) * _axis_scales(counts)
-
-
-def presence(weights: Tensor) -> Tensor:
-    """(B, 1, *S): False for masked points, whose weights are all 0."""
-    return weights.sum(1, keepdim=True) > 0
-
-
-def reciprocal_or_zero(normalizer: Tensor) -> Tensor:
-    reached = normalizer >= torch.finfo(normalizer.dtype).tiny
-    return torch.where(reached, 1 / torch.where(reached, normalizer, 1), 0)

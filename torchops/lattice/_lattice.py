@@ -5,82 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchops import _library
-from torchops._checks import check_choice, check_flag
-from torchops._dtypes import compute_dtype
-from torchops.lattice import _arguments, _autograd, _geometry, _operators
-from torchops.lattice._route import FilterCall, Structure
+from torchops._channel_first import check_channel_first, check_same_points
+from torchops._checks import check_flag
+from torchops._harness import modes
+from torchops._harness.subclasses import call_on_subclasses, has_subclass, plain
+from torchops._numerics import compute_dtype, reciprocal_or_zero
+from torchops.lattice._build import build_lattice, for_items
+from torchops.lattice._built import BuiltLattice
+from torchops.lattice._filter_operator import filter_on
 from torchops.lattice._snapshot import cut_off, snapshot_of
-
-POS_GRAD_CHOICES = ("exact", "smooth")
-
-
-def _as_dtype(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """`tensor.to(dtype)`, less the microseconds that it takes to do nothing."""
-    return tensor if tensor.dtype == dtype else tensor.to(dtype)
-
-
-def build_structure(
-    pos: Tensor,
-    mask: Tensor | None = None,
-    query: Tensor | None = None,
-    query_mask: Tensor | None = None,
-    offset: bool = True,
-) -> Structure:
-    pos = _as_dtype(pos.detach(), compute_dtype(pos))
-    query = None if query is None else _as_dtype(query.detach(), compute_dtype(query))
-    return Structure(*_operators.build(pos, mask, query, query_mask, offset))
-
-
-def plan_call(
-    data: Tensor,
-    structure: Structure,
-    pos: Tensor | None,
-    query: Tensor | None = None,
-    *,
-    has_query: bool = False,
-    scale: float | None = None,
-    normalize: bool = False,
-    transpose: bool = False,
-    smooth: bool = False,
-    keep_tables: bool = False,
-) -> FilterCall:
-    dtype = compute_dtype(data)
-    weights = _as_dtype(structure.weights, dtype)
-    source: tuple[Tensor | None, Tensor, Tensor] = pos, structure.ranks, weights
-    target: tuple[Tensor | None, Tensor, Tensor] = None, source[1], source[2]
-    if has_query:
-        target = query, structure.query_ranks, _as_dtype(structure.query_weights, dtype)
-        if transpose:
-            source, target = target, source
-    if scale is None:
-        scale = _geometry.gaussian_scale(int(structure.ranks.shape[1]))
-    channels_last = bool(data.shape[1] > 1 and data.stride(1) == 1 and not data.is_contiguous())
-    return FilterCall(
-        data,
-        source[0],
-        target[0],
-        source[1],
-        target[1],
-        source[2],
-        target[2],
-        structure.corners,
-        structure.neighbors,
-        structure.schedule,
-        has_query,
-        bool(transpose),
-        scale,
-        bool(normalize),
-        channels_last,
-        smooth,
-        keep_tables,
-    )
-
-
-def _expand(tensor: Tensor | None, items: int) -> Any:
-    if tensor is None or tensor.shape[0] == items:
-        return tensor
-    return tensor.expand(items, *tensor.shape[1:])
 
 
 class Lattice:
@@ -105,9 +38,8 @@ class Lattice:
         torch.Size([4, 21, 32, 32])
     """
 
-    _pos: Tensor | None
-    _query: Tensor | None
-    _masks: list[Tensor] | None = None
+    _built: BuiltLattice
+    _masks: list[Tensor | None] | None = None
 
     def __init__(
         self,
@@ -118,10 +50,14 @@ class Lattice:
         query_mask: Tensor | None = None,
         pos_grad: str = "exact",
     ) -> None:
-        self._build(pos, mask, query, query_mask, pos_grad)
-        items = self._structure.ranks.shape[0]
-        self._pos = _expand(snapshot_of("pos", pos), items)
-        self._query = None if query is None else _expand(snapshot_of("query", query), items)
+        if has_subclass(pos, mask, query, query_mask):
+            pos, mask, query, query_mask = plain((pos, mask, query, query_mask))
+        built = build_lattice(pos, mask, query, query_mask, pos_grad)
+        self._keep(built, snapshot_of("pos", pos), snapshot_of("query", query))
+
+    def _keep(self, built: BuiltLattice, pos: Tensor | None, query: Tensor | None) -> None:
+        items = built.items()
+        self._built = built.with_positions(for_items(pos, items), for_items(query, items))
 
     def __copy__(self) -> "Lattice":
         twin = object.__new__(type(self))
@@ -129,63 +65,29 @@ class Lattice:
         return twin
 
     def __getstate__(self) -> dict[str, Any]:
-        assert self._pos is not None
         # Only the kernels that built a lattice can read it, so it is stored as its arguments.
+        sides = {"pos": self._built.source, "query": self._built.target}
         if self._masks is None:
             # Kept, as a spawned process gets a handle to their memory, and opens it later.
-            weights = self._structure.weights, self._structure.query_weights
-            self._masks = [_geometry.presence(side)[:, 0] for side in weights]
-        sides = {"pos": self._pos, "query": self._query}
+            self._masks = [None if s is None else s.present()[:, 0] for s in sides.values()]
+        positions = dict(zip(sides, self._built.positions(), strict=True))
         return {
-            "learned": [name for name, t in sides.items() if t is not None and t.requires_grad],
-            "pos": self._pos.detach(),
+            **{name: None if pos is None else pos.detach() for name, pos in positions.items()},
+            "learned": [n for n, pos in positions.items() if pos is not None and pos.requires_grad],
             "mask": self._masks[0],
-            "query": None if self._query is None else self._query.detach(),
-            "query_mask": None if self._query is None else self._masks[1],
-            "pos_grad": "smooth" if self._smooth else "exact",
+            "query_mask": self._masks[1],
+            "pos_grad": "smooth" if self._built.smooth else "exact",
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         for name in state.pop("learned", ()):
             state[name] = cut_off(name, state[name])
-        self._build(**state)
-
-    def _build(
-        self,
-        pos: Tensor,
-        mask: Tensor | None = None,
-        query: Tensor | None = None,
-        query_mask: Tensor | None = None,
-        pos_grad: str = "exact",
-        *,
-        offset: bool = True,
-        scale: float | None = None,
-    ) -> None:
-        check_choice("pos_grad", pos_grad, POS_GRAD_CHOICES)
-        items = _arguments.check_positions(pos, mask, query, query_mask)
-        pos, query = _expand(pos, items), _expand(query, items)
-        self._pos, self._query = pos, query
-        self._structure = build_structure(
-            pos, _expand(mask, items), query, _expand(query_mask, items), offset
-        )
-        self._has_query = query is not None
-        self._smooth = pos_grad == "smooth"
-        self._scale = scale
-
-    def _within(self, mask: Tensor) -> "Lattice":
-        """This lattice if it has no point outside `mask`, or else a new one without them."""
-        present = _geometry.presence(self._structure.weights)[:, 0]
-        outside = present & ~mask
-        if _library.is_concrete(outside) and not outside.any():
-            return self
-        assert self._pos is not None
-        pos_grad = "smooth" if self._smooth else "exact"
-        return TransientLattice(self._pos, mask=present & mask, pos_grad=pos_grad)
+        self._keep(build_lattice(**state), state["pos"], state["query"])
 
     @property
     def num_vertices(self) -> int:
         """The number of lattice vertices, over the whole batch."""
-        return self._structure.neighbors.numel() // (2 * self._structure.weights.shape[1]) - 1
+        return self._built.graph.neighbors.numel() // (2 * self._built.source.weights.shape[1]) - 1
 
     def filter(self, data: Tensor, normalize: bool = False, *, transpose: bool = False) -> Tensor:
         """Filters ``data``, ``(B, C, *S)``, as :func:`permutohedral_filter` does.
@@ -205,52 +107,39 @@ class Lattice:
             >>> at_queries.shape, lattice.filter(at_queries, transpose=True).shape
             (torch.Size([4, 3, 7]), torch.Size([4, 3, 50]))
         """
+        if has_subclass(data):
+            arguments = {"data": data, "normalize": normalize, "transpose": transpose}
+            return call_on_subclasses(self.filter, arguments)
         check_flag("normalize", normalize)
         check_flag("transpose", transpose)
-        _arguments.check_channel_first("data", data, "C")
-        if transpose and self._has_query:
-            _arguments.check_same_points("data", data, "query", self._structure.query_ranks)
-        else:
-            _arguments.check_same_points("data", data, "pos", self._structure.ranks)
+        lattice = self._built.adjoint() if transpose else self._built
+        source_name = "query" if transpose and lattice.target is not None else "pos"
+        check_channel_first("data", data, "C")
+        check_same_points("data", data, source_name, lattice.source.ranks)
         if not (normalize and transpose):
-            return self._run(data, normalize, transpose)
+            return filter_on(lattice, data, normalize)
 
-        present = _geometry.presence(self._structure.weights).to(compute_dtype(data))
-        gain = _geometry.reciprocal_or_zero(self._run(present, False, False))
-        return self._run(torch.where(gain > 0, data, 0) * gain, False, True).to(data.dtype)
-
-    def _run(self, data: Tensor, normalize: bool, transpose: bool) -> Tensor:
-        learned = [t is not None and t.requires_grad for t in (self._pos, self._query)]
-        call = plan_call(
-            data,
-            self._structure,
-            self._pos,
-            self._query,
-            has_query=self._has_query,
-            scale=self._scale,
-            normalize=normalize,
-            transpose=transpose,
-            smooth=self._smooth,
-            keep_tables=torch.is_grad_enabled() and any(learned) and not self._smooth,
-        )
-        return _autograd.run(call)
+        present = self._built.source.present().to(compute_dtype(data))
+        gain = reciprocal_or_zero(filter_on(self._built, present))
+        return filter_on(lattice, torch.where(gain > 0, data, 0) * gain).to(data.dtype)
 
     def __repr__(self) -> str:
-        shape = tuple(self._structure.ranks.shape)
+        shape = tuple(self._built.source.ranks.shape)
         return f"Lattice(pos_shape={shape}, num_vertices={self.num_vertices})"
 
 
-class TransientLattice(Lattice):
-    """A lattice for use within one call, which keeps its positions only for their gradients.
-
-    To reproduce other libraries, `offset=False` leaves the lattice on the pixel grid, and `scale`
-    replaces the factor applied after a blur of [1/4, 1/2, 1/4] along each axis.
-    """
-
-    def __init__(self, pos: Tensor, **options: Any) -> None:
-        self._build(pos, **options)
-        if not (_library.needs_function(self._pos, self._query) or torch.compiler.is_compiling()):
-            self._pos = self._query = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        raise TypeError("this lattice does not keep its positions, so it cannot be copied")
+def built_within(lattice: Lattice, name: str, logits: Tensor, mask: Tensor | None) -> BuiltLattice:
+    """Its value, for logits on its points; built again if it has any point outside `mask`."""
+    built = lattice._built
+    if built.target is not None:
+        raise ValueError(f"{name} must be a Lattice without queries")
+    check_same_points("logits", logits, name, built.source.ranks)
+    if mask is None:
+        return built
+    present = built.source.present()[:, 0]
+    outside = present & ~mask
+    if modes.is_concrete(outside) and not outside.any():
+        return built
+    assert built.source.pos is not None
+    pos_grad = "smooth" if built.smooth else "exact"
+    return build_lattice(built.source.pos, present & mask, pos_grad=pos_grad)

@@ -7,14 +7,18 @@ import torch
 from torch import Tensor
 
 from torchops.lattice import _geometry
-from torchops.lattice._multilinear import apply_kernel, kernel_tangent, target_weight_gradient
-from torchops.lattice._route import Route
+from torchops.lattice._built import Points, Route
+from torchops.lattice._multilinear import apply_kernel, target_weight_gradient
 
 
 class Side(NamedTuple):
     pos: Tensor | None  # None where no derivative in it can be asked for
     ranks: Tensor
     present: Tensor
+
+    @staticmethod
+    def of(points: Points) -> "Side":
+        return Side(points.pos, points.ranks, points.present())
 
     def keep(self, values: Tensor) -> Tensor:
         """Zeroes the masked points, whatever they hold."""
@@ -62,7 +66,8 @@ class ExactRule:
         """Along tangents of the data, the source's positions and the target's."""
         source_change = self._change(of_source, self.source, data.dtype)
         target_change = self._change(of_target, self.target, data.dtype)
-        return kernel_tangent(data, self.route, of_data, source_change, target_change)
+        inputs = apply_kernel.Inputs(data, self.route)
+        return apply_kernel.tangent(inputs, of_data, source_change, target_change)
 
 
 class SmoothRule:
@@ -109,7 +114,7 @@ class SmoothRule:
             ],
             dim=1,
         )
-        return gradient.sum(0, keepdim=True) if route.source_weights.shape[0] == 1 else gradient
+        return gradient.sum(0, keepdim=True) if route.items() == 1 else gradient
 
     def source_gradient(self, cotangent: Tensor, data: Tensor) -> Tensor:
         adjoint = self.route.adjoint()

@@ -1,14 +1,13 @@
 """The lattice in plain torch: the oracle in tests, and the kernels of devices that have none."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchops._dtypes import compute_dtype
+from torchops._numerics import compute_dtype, reciprocal_or_zero
 from torchops.lattice import _geometry
-from torchops.lattice._route import FilterCall, Route, Structure, empty_channels
+from torchops.lattice._built import Filtered, Located, Route, empty_channels
 
 
 def _locate(name: str, pos: Tensor, mask: Tensor | None, offset: bool) -> tuple[Tensor, ...]:
@@ -59,15 +58,20 @@ def _connect(corners: Tensor, dims: int) -> tuple[Tensor, Tensor]:
 
 
 def build(
-    pos: Tensor, mask: Tensor | None, query: Tensor | None, query_mask: Tensor | None, offset: bool
-) -> tuple[Tensor, ...]:
+    pos: Tensor,
+    mask: Tensor | None,
+    query: Tensor | None,
+    query_mask: Tensor | None,
+    offset: bool,
+    pos_name: str,
+) -> Located:
     """Works on the CPU, since some devices have no float64. The weights are differentiable."""
     query = pos.new_empty(*pos.shape[:2], 0) if query is None else query
-    weights, ranks, corners = _locate("pos", pos, mask, offset)
+    weights, ranks, corners = _locate(pos_name, pos, mask, offset)
     query_weights, query_ranks, query_corners = _locate("query", query, query_mask, offset)
     vertices, neighbors = _connect(torch.cat([corners, query_corners]), pos.shape[1])
     dtype = compute_dtype(pos, query)
-    structure = Structure(
+    located = Located(
         weights.to(dtype),
         ranks,
         query_weights.to(dtype),
@@ -76,15 +80,15 @@ def build(
         neighbors.flatten().int(),
         torch.empty(0, dtype=torch.int32),
     )
-    return tuple(tensor.contiguous().to(pos.device) for tensor in structure)
+    return Located(*(tensor.contiguous().to(pos.device) for tensor in located))
 
 
 def _source_corners(route: Route) -> Tensor:
     """(items, D+1, N)"""
     weights = route.source_weights.flatten(2)
     on_queries = route.has_query and route.transpose
-    first = len(route.corners) - weights.numel() if on_queries else 0
-    return route.corners[first : first + weights.numel()].view(weights.shape)
+    first = len(route.graph.corners) - weights.numel() if on_queries else 0
+    return route.graph.corners[first : first + weights.numel()].view(weights.shape)
 
 
 def _as_rows(values: Tensor, items: int) -> Tensor:
@@ -96,17 +100,17 @@ def _as_rows(values: Tensor, items: int) -> Tensor:
 def _splat(data: Tensor, route: Route) -> Tensor:
     weights, corners = route.source_weights.flatten(2), _source_corners(route)
     rows = torch.where(corners[:, 0, :, None, None] > 0, _as_rows(data, len(weights)), 0)
-    table = rows.new_zeros(len(route.neighbors) // (2 * weights.shape[1]), *rows.shape[2:])
+    table = rows.new_zeros(len(route.graph.neighbors) // (2 * weights.shape[1]), *rows.shape[2:])
     for weight, vertex in zip(weights.unbind(1), corners.unbind(1), strict=True):
         table.index_add_(0, vertex.flatten(), (rows * weight[..., None, None]).flatten(0, 1))
     return table
 
 
 def _blur(table: Tensor, route: Route) -> Tensor:
-    passes = route.neighbors.view(-1, 2, len(table))
+    passes = route.graph.neighbors.view(-1, 2, len(table))
     for following, preceding in passes.flip(0) if route.transpose else passes:
         table = table / 2 + (table[following] + table[preceding]) / 4
-    return table * route.scale
+    return table * route.graph.scale
 
 
 def _slice(table: Tensor, route: Route) -> Tensor:
@@ -119,23 +123,20 @@ def _slice(table: Tensor, route: Route) -> Tensor:
     )
 
 
-def filter(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    """The last two results serve the native backward, so they hold nothing here."""
-    call = FilterCall(*arguments)
-    route = call.route()
-    data = call.data.to(route.source_weights.dtype)
-    if call.normalize:
-        data = torch.cat([data, data.new_ones(len(data), 1, *data.shape[2:])], dim=1)
-    values = _slice(_blur(_splat(data, route), route), route)
-    if call.normalize:
-        values = values[:, :-1] * _geometry.reciprocal_or_zero(values[:, -1:])
-    output = empty_channels(call.data, values.shape, call.channels_last).copy_(values)
-    gain = data.new_zeros(len(route.target_weights), int(call.normalize), *values.shape[2:])
-    return output, gain, data.new_empty(0)
+def filter(data: Tensor, route: Route, normalize: bool, channels_last: bool = False) -> Filtered:
+    """The gain and the tables serve the native backward, so they hold nothing here."""
+    values = data.to(route.source_weights.dtype)
+    if normalize:
+        values = torch.cat([values, values.new_ones(len(data), 1, *data.shape[2:])], dim=1)
+    values = _slice(_blur(_splat(values, route), route), route)
+    if normalize:
+        values = values[:, :-1] * reciprocal_or_zero(values[:, -1:])
+    output = empty_channels(data, values.shape, channels_last).copy_(values)
+    gain = values.new_zeros(route.items(), int(normalize), *values.shape[2:])
+    return Filtered(output, gain, values.new_empty(0))
 
 
-def weight_gradient(cotangent: Tensor, data: Tensor, *arguments: Any) -> Tensor:
-    route = Route(*arguments)
+def weight_gradient(cotangent: Tensor, data: Tensor, route: Route) -> Tensor:
     table = _blur(_splat(data, route), route)
     corners = _source_corners(route.adjoint())
     rows = _as_rows(cotangent, len(corners))

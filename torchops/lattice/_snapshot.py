@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from torchops import _library
+from torchops._harness import modes, private
 
 # A larger parameter is compared at this many places. An optimizer's step changes nearly all.
 _SAMPLES = 2**12
@@ -67,14 +67,14 @@ class _RefuseOnceChanged:
                 values = snapshot.detach()
             elif _is_readable(leaf):
                 values = _sample(leaf).clone()
-            self.leaves.append((leaf, _library.change_count(leaf), values))
+            self.leaves.append((leaf, private.change_count(leaf), values))
 
     def __call__(self, gradient: Tensor | None) -> None:
         if gradient is None:
             return
         can_wait = not (gradient.is_cuda and torch.cuda.is_current_stream_capturing())
         for leaf, count, values in self.leaves:
-            changed = _library.change_count(leaf) != count
+            changed = private.change_count(leaf) != count
             # Fused optimizers and writes to `.data` go uncounted, so values are the better witness.
             if values is not None and can_wait and _is_readable(leaf):
                 if values.shape == leaf.shape:
@@ -89,9 +89,11 @@ class _RefuseOnceChanged:
                 )
 
 
-def snapshot_of(name: str, given: Tensor) -> Tensor:
+def snapshot_of(name: str, given: Tensor | None) -> Tensor | None:
+    if given is None:
+        return None
     snapshot = given.clone()
-    if snapshot.requires_grad and _library.is_concrete(snapshot):
+    if snapshot.requires_grad and modes.is_concrete(snapshot):
         snapshot.register_hook(_RefuseOnceChanged(name, given, snapshot))
     return snapshot
 

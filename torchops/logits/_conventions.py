@@ -1,24 +1,11 @@
-"""What all the losses agree on: their options, the class axis, and what a mean divides by."""
-
-from typing import NamedTuple
+"""What all the losses agree on: the result's dtype, the class axis, and what a mean divides by."""
 
 import torch
 from torch import Tensor
 
-from torchops._dtypes import compute_dtype
+from torchops._numerics import compute_dtype
 
-REDUCTIONS = ("none", "mean", "sum")
-NONE, MEAN, SUM = range(3)
 HALF_DTYPES = (torch.float16, torch.bfloat16)
-
-
-class LossOptions(NamedTuple):
-    ignore_index: int = -100
-    reduction: int = NONE
-    label_smoothing: float = 0.0
-    z_loss: float = 0.0
-    softcap: float = 0.0  # none
-    logit_scale: float = 1.0
 
 
 def result_dtype(input: Tensor, widen: bool) -> torch.dtype:
@@ -41,11 +28,6 @@ def bad_label(label: int, classes: int, ignore_index: int) -> IndexError:
         f"target {label} is out of range: expected 0 to {classes - 1}, "
         f"or ignore_index ({ignore_index})"
     )
-
-
-def divide_or_zero(value: Tensor, divisor: Tensor) -> Tensor:
-    is_zero = divisor == 0
-    return torch.where(is_zero, 0, value / torch.where(is_zero, 1, divisor))
 
 
 def label_weights(labels: Tensor, weight: Tensor | None, ignore_index: int) -> Tensor:

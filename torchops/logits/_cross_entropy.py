@@ -6,18 +6,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchops import _library
 from torchops._checks import check_flag, check_result_dtype
-from torchops._dtypes import compute_dtype
-from torchops.logits import _functions, _operators
-from torchops.logits._conventions import LossOptions, cast_for_result, class_axis
+from torchops._harness import PublicFunction, memory, modes
+from torchops._harness.subclasses import call_on_subclasses, has_subclass
+from torchops._numerics import compute_dtype
+from torchops.logits import _loss_operator
+from torchops.logits._conventions import HALF_DTYPES, cast_for_result, class_axis
 from torchops.logits._loss_checks import (
+    are_rows_and_labels,
     check_ignore_index,
     check_input_and_target,
     check_weight,
-    checked_options,
 )
 from torchops.logits._loss_module import LossModule
+from torchops.logits._loss_operator import CrossEntropy, Problem
+from torchops.logits._options import LossOptions, checked_options
 
 
 def cross_entropy(
@@ -71,16 +74,19 @@ def cross_entropy(
         >>> torchops.cross_entropy(logits, torch.tensor([2, 0]))
         tensor(0.2141)
     """
+    if has_subclass(input, target, weight):
+        return call_on_subclasses(cross_entropy, locals())
     options = checked_options(
         ignore_index, reduction, label_smoothing, z_loss, softcap, logit_scale
     )
-    check_flag("inplace_backward", inplace_backward)
-    if _is_one_label_in_a_list(input, target):
-        target = target[0]
-    check_input_and_target(input, target)
-    check_ignore_index(options.ignore_index, target)
+    if inplace_backward is not False:
+        check_flag("inplace_backward", inplace_backward)
+    if not are_rows_and_labels(input, target):
+        target = target[0] if _is_one_label_in_a_list(input, target) else target
+        check_input_and_target(input, target)
+        check_ignore_index(options.ignore_index, target)
     if dtype is None:
-        widen = _library.autocasts(input)
+        widen = input.dtype in HALF_DTYPES and modes.autocasts(input)
     else:
         check_result_dtype(dtype)
         input, widen = cast_for_result(input, dtype)
@@ -88,15 +94,10 @@ def cross_entropy(
         check_weight(weight, input, input.shape[class_axis(input)])
         weight = weight.to(compute_dtype(input))
 
-    inputs = (input, target, weight, *options, widen)
-    if not _library.needs_function(input, target, weight):
-        results = _library.run_below_autograd(_operators.cross_entropy, *inputs)
-    elif inplace_backward and _library.may_overwrite_in_backward(input, target, weight):
-        results = _library.apply(_functions.OverwritingCrossEntropy, *inputs)
-    else:
-        results = _library.apply(_functions.CrossEntropy, *inputs)
-    loss: Tensor = results[0]
-    return loss
+    problem = Problem(input, target, weight, options)
+    if inplace_backward and memory.may_overwrite_in_backward(input, target, weight):
+        return _loss_operator.overwriting_cross_entropy(problem, widen)
+    return _loss_operator.cross_entropy(problem, widen)
 
 
 def _is_one_label_in_a_list(input: object, target: object) -> bool:
@@ -106,8 +107,7 @@ def _is_one_label_in_a_list(input: object, target: object) -> bool:
     return input.dim() == 1 and target.shape == (1,) and not target.is_floating_point()
 
 
-@_library.traceable
-class SoftmaxCrossEntropyFunction(_functions.CrossEntropy):
+class SoftmaxCrossEntropyFunction(PublicFunction):
     """``SoftmaxCrossEntropyFunction.apply(input, target)[0]`` is :func:`cross_entropy` with
     ``reduction="none"``, as a :class:`torch.autograd.Function`. Its other results are private.
 
@@ -117,15 +117,21 @@ class SoftmaxCrossEntropyFunction(_functions.CrossEntropy):
         tensor([0.4076, 0.0206])
     """
 
+    operator = _loss_operator.cross_entropy
+    places = (0, 1, -1)
+
     @staticmethod
     def forward(input: Tensor, target: Tensor) -> Any:
         check_input_and_target(input, target)
-        widen = _library.autocasts(input)
-        return _operators.cross_entropy(input, target, None, *LossOptions(), widen)
+        return tuple(_loss_operator.cross_entropy.outputs(_loss_of_each_row(input, target)))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-        _functions.CrossEntropy.setup_context(ctx, (*inputs, None, *LossOptions(), False), output)
+        SoftmaxCrossEntropyFunction.save_all(ctx, _loss_of_each_row(*inputs), output)
+
+
+def _loss_of_each_row(input: Tensor, target: Tensor) -> CrossEntropy.Inputs:
+    return CrossEntropy.Inputs(Problem(input, target, None, LossOptions()), modes.autocasts(input))
 
 
 class CrossEntropyLoss(LossModule):

@@ -4,21 +4,27 @@ One buffer holds a chunk's logits. The fused kernels read it for the loss and th
 gradient over it, which two more products carry to the input and the weight.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from torchops._dtypes import compute_dtype
-from torchops.logits import _operators
-from torchops.logits._conventions import NONE, LossOptions
+from torchops._numerics import compute_dtype
 from torchops.logits._linear_products import (
     empty_logits,
     features_gradient,
     weight_gradient,
     write_logits,
 )
+from torchops.logits._loss_operator import (
+    BackwardInputs,
+    CrossEntropy,
+    Problem,
+    cross_entropy,
+    loss_gradients,
+)
+from torchops.logits._options import NONE, LossOptions
 from torchops.logits._reference import CrossEntropyTerms
 
 # Below these, reading the weight again for each chunk and the calls themselves begin to cost.
@@ -39,27 +45,43 @@ class Operands(NamedTuple):
     weight: Tensor | None  # (V,)
 
 
-def allocate_gradients(operands: Operands, wanted: Sequence[bool]) -> list[Tensor]:
-    """One for each operand, in float32 or float64; those not wanted are empty."""
-    dtype = compute_dtype(operands.input)
-    return [
-        operands.input.new_empty(operand.shape if want and operand is not None else 0, dtype=dtype)
-        for operand, want in zip(operands, wanted, strict=True)
-    ]
+class Wanted(NamedTuple):
+    """Which of the operands' gradients."""
+
+    for_input: bool
+    for_linear_weight: bool
+    for_linear_bias: bool
+    for_target: bool
+    for_weight: bool
 
 
-def losses_and_gradients(
-    operands: Operands,
-    options: LossOptions,
-    dtype: torch.dtype,
-    chunk_size: int | None,
-    wanted: Sequence[bool],
-    upstream: Tensor,
-) -> tuple[Tensor, list[Tensor]]:
-    """Each row's loss, and the gradients of their sum times `upstream`, (N,).
+class LinearProblem(NamedTuple):
+    operands: Operands
+    options: LossOptions
+    dtype: torch.dtype  # of the products
+    chunk_size: int | None
+    wanted: Wanted
 
-    The products take `dtype`.
-    """
+
+class Gradients(NamedTuple):
+    """In float32 or float64; those not wanted are empty."""
+
+    of_input: Tensor
+    of_linear_weight: Tensor
+    of_linear_bias: Tensor
+    of_target: Tensor
+    of_weight: Tensor
+
+
+def allocate_gradients(problem: LinearProblem) -> Gradients:
+    input, pairs = problem.operands.input, zip(problem.operands, problem.wanted, strict=True)
+    shapes = [operand.shape if want and operand is not None else (0,) for operand, want in pairs]
+    return Gradients(*[input.new_empty(shape, dtype=compute_dtype(input)) for shape in shapes])
+
+
+def losses_and_gradients(problem: LinearProblem, upstream: Tensor) -> tuple[Tensor, Gradients]:
+    """Each row's loss, and the gradients of their sum times `upstream`, (N,)."""
+    operands, options, dtype, chunk_size, wanted = problem
     input, linear_weight, linear_bias, target, weight = operands
     for_input, for_linear_weight, for_bias, for_target, for_weight = wanted
     options = options._replace(reduction=NONE)
@@ -68,7 +90,7 @@ def losses_and_gradients(
     chunk_size = min(chunk_size or _default_chunk_size(linear_weight), max(len(input), 1))
     buffer = empty_logits(chunk_size, linear_weight)
     losses = input.new_zeros(len(input), dtype=compute_dtype(input))
-    gradients = allocate_gradients(operands, wanted)
+    gradients = allocate_gradients(problem)
     grad_input, grad_linear_weight, grad_bias, grad_target, grad_weight = gradients
     for gradient in (grad_input, grad_bias, grad_target, grad_weight):
         gradient.zero_()
@@ -80,17 +102,15 @@ def losses_and_gradients(
         features = features.to(dtype)
         logits = buffer[: len(features)]
         write_logits(logits, features, linear_weight, linear_bias)
-        problem = (target[rows], weight, *options)
-        losses[rows], *saved = _operators.cross_entropy(logits, *problem, True)
+        chunk = Problem(logits, target[rows], weight, options)
+        losses[rows], statistics, divisor = cross_entropy.compute(CrossEntropy.Inputs(chunk, True))
         if not any(wanted):
             continue
 
         if for_weight:
-            terms = CrossEntropyTerms(logits, target[rows], weight, options)
-            grad_weight += terms.weight_gradient(upstream[rows])
-        _, of_target = _operators.cross_entropy_backward_(
-            logits, *problem, *saved, upstream[rows], for_target
-        )
+            grad_weight += CrossEntropyTerms(*chunk).weight_gradient(upstream[rows])
+        backward = BackwardInputs(chunk, statistics, divisor, upstream[rows], for_target)
+        of_target = loss_gradients(backward, overwrite=True).of_target
         if for_target:
             grad_target[rows] = of_target
         if for_input:
@@ -103,7 +123,7 @@ def losses_and_gradients(
             weight_gradient(grad_bias.unsqueeze(1), logits, ones, adds=True)
     if not is_written:
         grad_linear_weight.zero_()
-    return losses, gradients if unit is None else [gradient.mul_(unit) for gradient in gradients]
+    return losses, gradients if unit is None else Gradients(*[g.mul_(unit) for g in gradients])
 
 
 def _default_chunk_size(linear_weight: Tensor) -> int:

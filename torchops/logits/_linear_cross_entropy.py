@@ -8,20 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchops import _library
 from torchops._checks import check_count, check_device, check_flag, check_tensor
-from torchops._dtypes import compute_dtype
-from torchops.logits._conventions import MEAN, NONE, SUM, LossOptions, divide_or_zero, label_weights
+from torchops._harness import modes, private
+from torchops._harness.subclasses import call_on_subclasses, has_subclass, is_plain_tensor
+from torchops._numerics import compute_dtype, divide_or_zero
+from torchops.logits._conventions import label_weights
 from torchops.logits._cross_entropy import cross_entropy
-from torchops.logits._linear_chunks import Operands
-from torchops.logits._linear_functions import LinearCrossEntropy, linear_loss, unchunked_loss
-from torchops.logits._loss_checks import (
-    check_ignore_index,
-    check_target,
-    check_weight,
-    checked_options,
-)
+from torchops.logits._linear_chunks import Operands, Wanted
+from torchops.logits._linear_operator import linear_loss
+from torchops.logits._loss_checks import check_ignore_index, check_target, check_weight
 from torchops.logits._loss_module import LossModule
+from torchops.logits._options import MEAN, NONE, SUM, LossOptions, checked_options
 
 _LINEAR_FORWARD = nn.Linear.forward  # kept, since some libraries patch the class
 _HOLDS_ALL_LOGITS = (
@@ -74,6 +71,8 @@ def linear_cross_entropy(
         >>> torchops.linear_cross_entropy(hidden, embedding, torch.randint(1000, (2, 16)))
         tensor(6.9078)
     """
+    if has_subclass(input, linear_weight, target, linear_bias, weight):
+        return call_on_subclasses(linear_cross_entropy, locals())
     options = checked_options(
         ignore_index, reduction, label_smoothing, z_loss, softcap, logit_scale
     )
@@ -101,17 +100,8 @@ def linear_cross_entropy(
 def _rows_or_sum(
     operands: Operands, options: LossOptions, dtype: torch.dtype, chunk_size: int | None
 ) -> Tensor:
-    if _library.is_transformed():
-        return unchunked_loss(operands, options, dtype)
-    in_forward = options.reduction == SUM and torch.is_grad_enabled()
-    wanted = [in_forward and tensor is not None and tensor.requires_grad for tensor in operands]
-    inputs = (*operands, *options, dtype, chunk_size, wanted)
-    if _library.needs_function(*operands):
-        results = _library.apply(LinearCrossEntropy, *inputs)
-    else:
-        results = _library.run_below_autograd(linear_loss, *inputs)
-    loss: Tensor = results[0]
-    return loss
+    wanted = [options.reduction == SUM and modes.needs_gradient(tensor) for tensor in operands]
+    return linear_loss(operands, options, dtype, chunk_size, Wanted(*wanted))
 
 
 def _in_shape(losses: Tensor, row_shape: torch.Size) -> Tensor:
@@ -133,7 +123,7 @@ def _checked_chunk_size(chunk_size: int | None) -> int | None:
 
 
 def _product_dtype(tensor: Tensor) -> torch.dtype:
-    if _library.autocasts(tensor) and tensor.dtype != torch.float64:
+    if modes.autocasts(tensor) and tensor.dtype != torch.float64:
         return torch.get_autocast_dtype(tensor.device.type)
     return tensor.dtype
 
@@ -168,7 +158,7 @@ def _is_plain_linear(layer: nn.Module) -> bool:
     if not issubclass(kind, nn.Linear):
         return False
     is_inherited = kind.forward is _LINEAR_FORWARD and kind.__call__ is nn.Module.__call__
-    return is_inherited and _library.calls_only_forward((layer,))
+    return is_inherited and private.calls_only_forward((layer,))
 
 
 class LinearCrossEntropyLoss(LossModule):
@@ -230,9 +220,7 @@ class LinearCrossEntropyLoss(LossModule):
         if _is_plain_linear(linear):
             # Read once: a parametrization is computed at each read, and may have a state.
             linear_weight, bias = linear.weight, linear.bias
-            if _library.is_plain_tensor(linear_weight) and (
-                bias is None or _library.is_plain_tensor(bias)
-            ):
+            if is_plain_tensor(linear_weight) and (bias is None or is_plain_tensor(bias)):
                 options = self._options()
                 return linear_cross_entropy(
                     input, linear_weight, target, linear_bias=bias, weight=self.weight, **options
@@ -243,7 +231,7 @@ class LinearCrossEntropyLoss(LossModule):
         check_tensor("linear's result", logits)
         row_shape, classes = logits.shape[:-1], logits.shape[-1]
         check_target(target, logits, row_shape, logits.shape)
-        if not self._has_warned and not torch.compiler.is_compiling():
+        if not self._has_warned and not modes.is_compiled():
             self._has_warned = True
             warnings.warn(_HOLDS_ALL_LOGITS, RuntimeWarning, stacklevel=5)  # past Module's call
         rows = math.prod(row_shape)
@@ -254,7 +242,7 @@ class LinearCrossEntropyLoss(LossModule):
             dtype=compute_dtype(logits),
             **super()._options(),
         )
-        return _in_shape(loss, row_shape) if self.reduction == "none" else loss
+        return _in_shape(loss, row_shape) if self._options()["reduction"] == "none" else loss
 
     def extra_repr(self) -> str:
         return self._describe_options(linear_cross_entropy)

@@ -9,7 +9,7 @@ the few classes past the last aligned one make a tile of their own.
 import torch
 from torch import Tensor
 
-from torchops._dtypes import compute_dtype
+from torchops._numerics import compute_dtype
 
 # Of the logits or the weight, widened at once.
 _TILE_ELEMENTS = 1 << 20

@@ -1,4 +1,4 @@
-"""The checks of cross-entropy's arguments, all made before any kernel runs."""
+"""The checks of cross-entropy's tensors, all made before any kernel runs."""
 
 from collections.abc import Sequence
 
@@ -7,44 +7,28 @@ from torch import Tensor
 
 from torchops._checks import (
     FLOAT_DTYPES,
-    LARGEST_FACTOR,
-    check_choice,
     check_device,
-    check_factor,
-    check_integer,
-    check_number,
     check_tensor,
 )
-from torchops.logits._conventions import REDUCTIONS, LossOptions, class_axis
+from torchops.logits._conventions import class_axis
 
 _TARGET_DTYPES = (torch.int64, torch.int32, torch.int16, torch.uint8, *FLOAT_DTYPES)
 
 
-def checked_options(
-    ignore_index: int,
-    reduction: str,
-    label_smoothing: float,
-    z_loss: float,
-    softcap: float | None,
-    logit_scale: float,
-) -> LossOptions:
-    ignore_index = check_integer("ignore_index", ignore_index)
-    check_choice("reduction", reduction, REDUCTIONS)
-    label_smoothing = check_number("label_smoothing", label_smoothing)
-    z_loss = check_number("z_loss", z_loss)
-    cap = 0.0 if softcap is None else check_number("softcap", softcap)
-    logit_scale = check_factor("logit_scale", logit_scale)
-    if not -(2**63) <= ignore_index < 2**63:
-        raise ValueError(f"ignore_index must fit in int64, got {ignore_index}")
-    if not 0 <= label_smoothing <= 1:
-        raise ValueError(f"label_smoothing must be from 0 to 1, got {label_smoothing}")
-    if not 0 <= z_loss <= LARGEST_FACTOR:
-        raise ValueError(f"z_loss must be finite, from 0 to 1e30, got {z_loss}")
-    # The cap and its reciprocal must both be normal numbers in float32.
-    if softcap is not None and not 1e-30 <= cap <= LARGEST_FACTOR:
-        raise ValueError(f"softcap must be None or positive, from 1e-30 to 1e30, got {softcap}")
-    code = REDUCTIONS.index(reduction)
-    return LossOptions(ignore_index, code, label_smoothing, z_loss, cap, logit_scale)
+def are_rows_and_labels(input: object, target: object) -> bool:
+    """Whether they are the usual (N, C) and (N,), and pass every check. This is far quicker."""
+    return (
+        type(input) is Tensor
+        and type(target) is Tensor
+        and input.layout is target.layout is torch.strided
+        and not (input.is_nested or target.is_nested)
+        and input.dtype in FLOAT_DTYPES
+        and target.dtype is torch.int64
+        and ((input.is_cpu and target.is_cpu) or input.device == target.device)
+        and len(shape := input.shape) == 2
+        and target.shape == (shape[0],)
+        and shape[1] > 0
+    )
 
 
 def check_input_and_target(input: Tensor, target: Tensor) -> None:

@@ -9,22 +9,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from torchops._dtypes import compute_dtype
-from torchops.logits._conventions import (
-    MEAN,
-    NONE,
-    SUM,
-    LossOptions,
-    class_axis,
-    divide_or_zero,
-    result_dtype,
-)
-
-
-def softmax(input: Tensor, dim: int, log: bool, widen: bool) -> Tensor:
-    values = input.to(compute_dtype(input))
-    output = values.log_softmax(dim) if log else values.softmax(dim)
-    return torch.empty_like(input, dtype=result_dtype(input, widen)).copy_(output)
+from torchops._numerics import compute_dtype, divide_or_zero
+from torchops.logits._conventions import class_axis
+from torchops.logits._options import MEAN, NONE, SUM, LossOptions
 
 
 def softmax_gradient(output: Tensor, upstream: Tensor, dim: int, log: bool) -> Tensor:

@@ -12,10 +12,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from torchops import _library
-from torchops._dtypes import compute_dtype
-from torchops.logits import _operators
-from torchops.logits._conventions import NONE, LossOptions
+from torchops._harness import memory, modes
+from torchops._numerics import compute_dtype
+from torchops.logits._loss_operator import (
+    BackwardInputs,
+    CrossEntropy,
+    Problem,
+    cross_entropy,
+    loss_gradients,
+)
+from torchops.logits._options import NONE, LossOptions
 from torchops.logits._reference import weigh
 
 _IGNORED = -1
@@ -27,7 +33,7 @@ class Shard(NamedTuple):
     group: "dist.ProcessGroup | None"
 
 
-class _Problem:
+class _Part:
     """One rank's part, as arguments for the kernels. `input` is (N, V_shard), with V_shard > 0."""
 
     def __init__(
@@ -62,6 +68,10 @@ class _Problem:
             self.column_share = self.label_share + column_weight * uniform
 
 
+def _widened(problem: Problem) -> Any:
+    return cross_entropy.compute(CrossEntropy.Inputs(problem, widen=True))
+
+
 def _merged_sums(
     input: Tensor, target: Tensor, weight: Tensor, options: LossOptions, shard: Shard
 ) -> tuple[Tensor, Tensor]:
@@ -74,31 +84,27 @@ def _merged_sums(
         dist.all_reduce(sums, dist.ReduceOp.SUM, shard.group)
         return maximum, sums
 
-    problem = _Problem(input, target, weight, options, shard)
-    spread = problem.options._replace(z_loss=0.0) if problem.mass else problem.plain
-    loss, statistics, _ = _operators.cross_entropy(
-        input, problem.target, problem.weight, *spread, True
-    )
+    part = _Part(input, target, weight, options, shard)
+    spread = part.options._replace(z_loss=0.0) if part.mass else part.plain
+    loss, statistics, _ = _widened(Problem(input, part.target, part.weight, spread))
     own_maximum, own_log_sum = statistics[:2]
     maximum = own_maximum.clone()
     dist.all_reduce(maximum, dist.ReduceOp.MAX, shard.group)
 
     rise = maximum - own_maximum
     exponentials += (own_log_sum - rise).exp()
-    if problem.mass:
+    if part.mass:
         shares += statistics[2]
         own_shortfall = loss - shares * own_log_sum + weigh(shares, rise)
         shortfall += own_shortfall.where(~own_log_sum.isneginf(), weigh(shares, -own_log_sum))
-    if problem.has_labels:
+    if part.has_labels:
         # The maximum and log-sum of one class add up to its logit, rounded as the kernels do.
-        only_class = torch.zeros_like(problem.target)
-        column = _operators.cross_entropy(
-            problem.column_input, only_class, None, *problem.plain, True
-        )
-        gap = (maximum - column[1].sum(0)).where(problem.label_share != 0, 0)
-        shortfall += problem.label_share * gap
-        shares += problem.label_share
-        target_weight += problem.label_weight
+        only_class = torch.zeros_like(part.target)
+        column = _widened(Problem(part.column_input, only_class, None, part.plain))
+        gap = (maximum - column.statistics.sum(0)).where(part.label_share != 0, 0)
+        shortfall += part.label_share * gap
+        shares += part.label_share
+        target_weight += part.label_weight
     elif options.z_loss:
         target_weight += target.to(weight.dtype) @ weight
     dist.all_reduce(sums, dist.ReduceOp.SUM, shard.group)
@@ -134,7 +140,7 @@ class ShardedCrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        if _library.backward_is_differentiated():
+        if modes.may_differentiate():
             raise NotImplementedError(
                 "vocab_parallel_cross_entropy has first derivatives only, so it cannot be used "
                 "with create_graph=True"
@@ -145,15 +151,16 @@ class ShardedCrossEntropy(torch.autograd.Function):
             grad_input, grad_target = torch.zeros_like(input), torch.zeros_like(target)
             return grad_input, grad_target if for_target else None, None, None, None, None
 
-        problem = _Problem(input, target, weight, ctx.options, ctx.shard)
+        part = _Part(input, target, weight, ctx.options, ctx.shard)
         saved = (statistics, input.new_ones((), dtype=compute_dtype(input)), upstream)
-        arguments = (problem.target, problem.weight, *problem.options, *saved, for_target)
-        overwrite = ctx.may_overwrite and _library.is_plain_backward(upstream)
-        grad_input, grad_target = _operators.loss_gradients(input, arguments, overwrite)
-        if problem.has_labels:
-            shares = problem.column_share.unsqueeze(1)
-            column, _ = _operators.cross_entropy_backward(
-                problem.column_input, shares, None, *problem.plain, *saved, False
-            )
-            grad_input.scatter_(1, problem.column, column.where(problem.counted.unsqueeze(1), 0))
+        overwrite = ctx.may_overwrite and memory.is_last_backward(upstream)
+        spread = Problem(input, part.target, part.weight, part.options)
+        grad_input, grad_target = loss_gradients(
+            BackwardInputs(spread, *saved, for_target), overwrite
+        )
+        if part.has_labels:
+            shares = part.column_share.unsqueeze(1)
+            labelled = Problem(part.column_input, shares, None, part.plain)
+            column = loss_gradients(BackwardInputs(labelled, *saved, False), False).of_input
+            grad_input.scatter_(1, part.column, column.where(part.counted.unsqueeze(1), 0))
         return grad_input, grad_target if for_target else None, None, None, None, None

@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchops import _library
 from torchops._checks import (
     check_choice,
     check_flag,
@@ -13,7 +12,9 @@ from torchops._checks import (
     check_result_dtype,
     check_tensor,
 )
-from torchops.logits import _functions, _operators
+from torchops._harness import PublicFunction
+from torchops._harness.subclasses import call_on_subclasses, has_subclass
+from torchops.logits import _softmax_operator
 from torchops.logits._conventions import HALF_DTYPES, cast_for_result
 
 
@@ -37,6 +38,8 @@ def softmax(input: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor
         >>> torchops.softmax(torch.tensor([[1.0, 2.0, 3.0]]), dim=1)
         tensor([[0.0900, 0.2447, 0.6652]])
     """
+    if has_subclass(input):
+        return call_on_subclasses(softmax, locals())
     return _softmax(input, dim, dtype, log=False)
 
 
@@ -49,6 +52,8 @@ def log_softmax(input: Tensor, dim: int, dtype: torch.dtype | None = None) -> Te
         >>> torchops.log_softmax(torch.tensor([[0.0, 200.0]]), dim=1)
         tensor([[-200.,    0.]])
     """
+    if has_subclass(input):
+        return call_on_subclasses(log_softmax, locals())
     return _softmax(input, dim, dtype, log=True)
 
 
@@ -61,13 +66,9 @@ def _softmax(input: Tensor, dim: int, dtype: torch.dtype | None, log: bool) -> T
         elif input.dtype in HALF_DTYPES:
             widen = input.is_cuda and torch.is_autocast_enabled("cuda")
     axis = _checked_axis(input, dim)
-    inputs = (input if input.dim() else input[None], axis, log, widen)
-    if _library.needs_function(input):
-        result = _library.apply(_functions.Softmax, *inputs)
-    else:
-        result = _library.run_below_autograd(_operators.softmax, *inputs)
-    output: Tensor = result if input.dim() else result[0]
-    return output
+    if input.dim() == 0:
+        return _softmax_operator.softmax(input[None], axis, log, widen)[0]
+    return _softmax_operator.softmax(input, axis, log, widen)
 
 
 def _checked_axis(input: Tensor, dim: int) -> int:
@@ -82,8 +83,7 @@ def _checked_axis(input: Tensor, dim: int) -> int:
     return dim % axes
 
 
-@_library.traceable
-class SoftmaxFunction(_functions.Softmax):
+class SoftmaxFunction(PublicFunction):
     """``SoftmaxFunction.apply(input, dim, log)`` is :func:`softmax`, or with ``log``,
     :func:`log_softmax`, as a :class:`torch.autograd.Function`.
 
@@ -94,13 +94,22 @@ class SoftmaxFunction(_functions.Softmax):
         tensor([[0.2500, 0.2500, 0.2500, 0.2500]])
     """
 
+    operator = _softmax_operator.softmax
+    places = (0,)
+
     @staticmethod
     def forward(input: Tensor, dim: int, log: bool) -> Any:
         axis = _checked_axis(input, dim)
         check_flag("log", log)
         if input.dim() == 0:
             raise ValueError("input must have at least one axis, got shape ()")
-        return _operators.softmax(input, axis, bool(log), False)
+        return _softmax_operator.softmax(input, axis, bool(log), False)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        input, dim, log = inputs
+        named = _softmax_operator.Softmax.Inputs(input, dim % input.dim(), bool(log), False)
+        SoftmaxFunction.save_all(ctx, named, output)
 
 
 class SoftmaxActivation(nn.Module):

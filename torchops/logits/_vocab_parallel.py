@@ -6,11 +6,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from torchops import _library
 from torchops._checks import check_device, check_flag, check_tensor
-from torchops._dtypes import compute_dtype
-from torchops.logits._conventions import MEAN, NONE, LossOptions, bad_label, divide_or_zero
-from torchops.logits._loss_checks import check_ignore_index, check_target, checked_options
+from torchops._harness import memory, modes
+from torchops._harness.subclasses import call_on_subclasses, has_subclass
+from torchops._numerics import compute_dtype, divide_or_zero
+from torchops.logits._conventions import bad_label
+from torchops.logits._loss_checks import check_ignore_index, check_target
+from torchops.logits._options import MEAN, NONE, LossOptions, checked_options
 from torchops.logits._ranks import Ranks
 from torchops.logits._sharded import Shard, ShardedCrossEntropy
 
@@ -64,10 +66,15 @@ def vocab_parallel_cross_entropy(
         tensor(3.2902)
         >>> dist.destroy_process_group()
     """
+    if has_subclass(input, target, weight):
+        return call_on_subclasses(vocab_parallel_cross_entropy, locals())
     settings = (ignore_index, reduction, label_smoothing, z_loss, softcap, logit_scale)
+    if modes.is_exported():
+        raise NotImplementedError(
+            "vocab_parallel_cross_entropy talks to other ranks, which no export or trace can hold"
+        )
     # The checks read tensors and wait for other ranks, which a compiled graph cannot hold.
-    run = torch.compiler.disable(_loss) if torch.compiler.is_compiling() else _loss
-    loss: Tensor = run(input, target, group, weight, settings, inplace_backward)
+    loss: Tensor = modes.uncompiled(_loss)(input, target, group, weight, settings, inplace_backward)
     return loss
 
 
@@ -88,15 +95,15 @@ def _loss(
         weight = weight.narrow(0, shard.first_class, classes)
     weight = weight.to(compute_dtype(input))
     # Asked first, since a view of our own would count as one more holder of the memory.
-    may_overwrite = inplace_backward and _library.may_overwrite_in_backward(input, target, weight)
+    may_overwrite = inplace_backward and memory.may_overwrite_in_backward(input, target, weight)
     logits = input.reshape(row_shape.numel(), classes)
     if inplace_backward and logits.data_ptr() != input.data_ptr():
-        may_overwrite = _library.may_overwrite_in_backward(logits, target, weight)
+        may_overwrite = memory.may_overwrite_in_backward(logits, target, weight)
     has_labels = not target.is_floating_point()
     target = target.reshape(-1).long() if has_labels else target.reshape(logits.shape)
 
-    loss, target_weight = _library.apply(
-        ShardedCrossEntropy, logits, target, weight, options, shard, may_overwrite
+    loss, target_weight = ShardedCrossEntropy.apply(  # type: ignore[no-untyped-call]
+        logits, target, weight, options, shard, may_overwrite
     )
     loss = loss.view(row_shape) if options.reduction == NONE else loss.sum()
     if options.reduction == MEAN:
@@ -146,7 +153,7 @@ def _check_together(
 
 
 def _check_tensors(input: Tensor, target: Tensor, weight: Tensor | None, ranks: Ranks) -> None:
-    if _library.is_transformed():
+    if modes.is_transformed():
         raise NotImplementedError(
             "vocab_parallel_cross_entropy supports neither torch.func nor forward mode"
         )
@@ -164,7 +171,7 @@ def _check_tensors(input: Tensor, target: Tensor, weight: Tensor | None, ranks: 
             raise ValueError(
                 f"weight must have shape (V,) or (V_shard,), got {tuple(weight.shape)}"
             )
-        if _library.needs_function(weight):
+        if modes.needs_gradient(weight):
             raise ValueError("weight gets no gradient from the sharded loss; pass weight.detach()")
 
 

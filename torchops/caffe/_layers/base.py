@@ -11,13 +11,12 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from torchops import _library
+from torchops._harness import modes
 from torchops.caffe._errors import Shape
 from torchops.caffe._fields import Options, Table, block, ignored, read
 from torchops.caffe._fillers import Filler
 from torchops.caffe._spec import COMMON, LayerSpec
-from torchops.logits import _operators
-from torchops.logits._softmax import softmax
+from torchops.logits import softmax
 
 Shapes = Sequence[Shape]
 Tensors = Sequence[Tensor]
@@ -144,7 +143,7 @@ class Layer:
 
     def forbid_broadcast(self, sizes: Sequence[int], others: Sequence[int]) -> None:
         """For `forward`: compiled code skips `top_shapes`, and torch would stretch a size of 1."""
-        if torch.compiler.is_compiling() and tuple(sizes) != tuple(others):
+        if modes.is_compiled() and tuple(sizes) != tuple(others):
             raise self.spec.error("its bottoms do not fit each other, or its blobs")
 
     def require_count(self, what: str, shape: Shape, expected: int) -> None:
@@ -154,7 +153,7 @@ class Layer:
     def indices(self, values: Tensor, size: int, what: str) -> Tensor:
         """Caffe's indices are floats, which it truncates."""
         indices = values.detach().long()
-        if indices.is_cpu and _library.is_concrete(indices):
+        if indices.is_cpu and modes.is_concrete(indices):
             stray = (indices < 0) | (indices >= size)
             if stray.any():
                 raise self.out_of_range(values[stray], size, what)
@@ -175,23 +174,9 @@ def built_in(name: str) -> Callable[[LayerClass], LayerClass]:
     return enter
 
 
-def is_traced() -> bool:
-    return torch.compiler.is_compiling() or torch.jit.is_tracing()
-
-
-def is_exporting() -> bool:
-    """Whether a graph is being recorded for a runtime that lacks our kernels."""
-    return torch.compiler.is_exporting() or torch.jit.is_tracing()
-
-
 def portable_softmax(input: Tensor, axis: int) -> Tensor:
-    if is_exporting():
-        return torch.softmax(input, axis)
-    if input.is_cpu and not _library.needs_function(input):  # its arguments are already checked
-        inputs = input, axis % input.dim(), False, False
-        top: Tensor = _library.run_below_autograd(_operators.softmax, *inputs)
-        return top
-    return softmax(input, axis)
+    """An exported net needs none of our kernels."""
+    return torch.softmax(input, axis) if modes.is_exported() else softmax(input, axis)
 
 
 def wide(dtype: torch.dtype) -> torch.dtype:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from torchops import _library
+from torchops._harness import modes
 from torchops.caffe._errors import Shape
 from torchops.caffe._fields import ENGINE, count, flag, ignored, integer, positive, repeated
 from torchops.caffe._fillers import filler
@@ -118,7 +118,7 @@ class _Sliding(Layer):
 
     def fitted(self, x: Tensor, geometry: Geometry) -> Tensor:
         """`x` is (N, C, *S). Adds the zeros that an overhanging kernel reads."""
-        if not self.may_overhang or torch.jit.is_tracing():
+        if not self.may_overhang or modes.is_jit_traced():
             return x
         widths: list[int] = []
         for size, extent, pad in zip(x.shape[2:], geometry.extents(), geometry.pad, strict=True):
@@ -168,13 +168,13 @@ class _Sliding(Layer):
 
 def _suits_columns(x: Tensor, blobs: Tensors) -> bool:
     """Whether oneDNN, which torch would choose, takes longer to prepare than this to finish."""
-    if not (x.is_cpu and x.dtype == torch.float32 and _library.is_concrete(x)):
+    if not (x.is_cpu and x.dtype == torch.float32 and modes.is_concrete(x)):
         return False
     outputs, _, rows, columns = blobs[0].shape
     products = x.numel() * rows * columns * max(outputs, _LEAST_COUNTED_OUTPUTS)
     if not 0 < products <= _MAX_PRODUCTS_BY_COLUMNS or x.shape[0] > _MAX_ITEMS_BY_COLUMNS:
         return False
-    return x.is_contiguous() and not (_library.needs_function(x, *blobs) or _library.autocasts(x))
+    return x.is_contiguous() and not (modes.is_differentiated(x, *blobs) or modes.autocasts(x))
 
 
 @built_in("Convolution")

@@ -3,12 +3,12 @@
 # ruff: noqa: RUF012
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from torchops import _library
+from torchops._harness import Operator
 from torchops.caffe._errors import Shape
 from torchops.caffe._fields import block, enum, flag, ignored, integer, positive, real, repeated
 from torchops.caffe._layers.base import Layer, Shapes, Tensors, as_floats, built_in, wide, widened
@@ -181,17 +181,8 @@ def _survivors(boxes: Tensor, waiting: Tensor, threshold: float, eta: float, mos
     return kept
 
 
-def _detect(
-    boxes: Tensor,
-    scores: Tensor,
-    background: int,
-    least_score: float,
-    top_k: int,
-    threshold: float,
-    eta: float,
-    keep_top_k: int,
-) -> Tensor:
-    """Boxes are (images, priors, 1 or classes, 4) and scores (images, priors, classes)."""
+def _detect(inputs: "Detections.Inputs") -> Tensor:
+    boxes, scores, background, least_score, top_k, threshold, eta, keep_top_k = inputs
     images, _, classes = scores.shape
     scores = scores.transpose(1, 2).flatten(0, 1)
     labels = torch.arange(images * classes, device=scores.device) % classes
@@ -221,12 +212,28 @@ def _detect(
     return rows
 
 
-# An operator, so that compiled code can hold a loop that depends on the data.
-_detections = _library.define(
-    "caffe_detections(Tensor boxes, Tensor scores, int background, float least_score, int top_k, "
-    "float threshold, float eta, int keep_top_k) -> Tensor",
-    reference=_detect,
-    fake=lambda boxes, *_: boxes.new_empty(torch.library.get_ctx().new_dynamic_size(), 7),
-    native=False,
-    waits=True,
-)
+class Detections(Operator):
+    """An operator, so that compiled code can hold a loop that depends on the data."""
+
+    name = "caffe_detections"
+    has_kernels = False
+    waits = True
+
+    class Inputs(NamedTuple):
+        boxes: Tensor  # (images, priors, 1 or classes, 4)
+        scores: Tensor  # (images, priors, classes)
+        background: int
+        least_score: float
+        top_k: int
+        threshold: float
+        eta: float
+        keep_top_k: int
+
+    def reference(self, inputs: Inputs) -> Tensor:
+        return _detect(inputs)
+
+    def shapes(self, inputs: Inputs) -> Tensor:
+        return inputs.boxes.new_empty(torch.library.get_ctx().new_dynamic_size(), 7)
+
+
+_detections = Detections()

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from torchops import _library
+from torchops._harness import modes
 from torchops.caffe._binary import load_blob
 from torchops.caffe._errors import Shape
 from torchops.caffe._fields import enum, flag, integer, positive, real, repeated, string
@@ -18,14 +18,12 @@ from torchops.caffe._layers.base import (
     Shapes,
     Tensors,
     built_in,
-    is_exporting,
     portable_softmax,
     wide,
     widened,
 )
 from torchops.caffe._layers.normalization import SOFTMAX_FIELDS, safe_sqrt
-from torchops.logits._cross_entropy import cross_entropy
-from torchops.logits._softmax import log_softmax
+from torchops.logits import cross_entropy, log_softmax
 
 _LOSS_FIELDS = {
     "ignore_label": integer(),
@@ -91,7 +89,7 @@ class _Loss(_Scoring):
     def forward(self, bottoms: Tensors, blobs: Tensors, training: bool) -> Tensors:
         dtype = bottoms[0].dtype
         loss = self.loss(bottoms, blobs)
-        tops = [loss if _library.autocasts(bottoms[0]) else loss.to(dtype)]
+        tops = [loss if modes.autocasts(bottoms[0]) else loss.to(dtype)]
         if self.num_tops == 2:
             tops.append(portable_softmax(bottoms[0], self.options.axis))
         return tops
@@ -130,7 +128,7 @@ class SoftmaxWithLoss(_Loss):
         labels = bottoms[1].detach().long().reshape(scores.shape[0], scores.shape[2])
         for other in self.ignored[1:]:
             labels = labels.masked_fill(labels == other, ignored)
-        per_label = F.cross_entropy if is_exporting() else cross_entropy
+        per_label = F.cross_entropy if modes.is_exported() else cross_entropy
         try:
             losses = per_label(scores, labels, ignore_index=ignored, reduction="none")
         except IndexError:
@@ -179,7 +177,7 @@ class InfogainLoss(_Loss):
         labels, counted = self.labels(bottoms[1], scores, self.given.loss_param.ignore_label)
         gains = matrix.detach().reshape(classes, classes)[labels[:, 0]].transpose(1, 2)
         scores = scores.masked_fill(~counted, 0)
-        logs = scores.log_softmax(1) if is_exporting() else log_softmax(scores, 1)
+        logs = scores.log_softmax(1) if modes.is_exported() else log_softmax(scores, 1)
         total = -(gains * counted * _floored(logs, math.log(_LOG_THRESHOLD))).sum()
         return self.normalized(total, scores.shape[0], counted, "VALID")
 

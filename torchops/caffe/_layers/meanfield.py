@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from torchops._harness import modes
 from torchops.caffe._errors import Shape
 from torchops.caffe._fields import enum, positive, real, string
 from torchops.caffe._fillers import Filler
 from torchops.caffe._layers.base import Blob, Layer, Shapes, Tensors, built_in, widened
-from torchops.lattice._lattice import TransientLattice
-from torchops.logits._softmax import softmax
+from torchops.lattice import build_lattice, filter_on
+from torchops.logits import softmax
 
 _THETAS = ("theta_alpha", "theta_beta", "theta_gamma")
 _MAX_ITERATIONS = 10_000
@@ -28,13 +29,13 @@ class _NormalizedFilter:
     def __init__(self, pos: Tensor) -> None:
         self.points = pos.shape[2]
         self.spare = 1 if self.points % 4 else 0
-        self.lattice = TransientLattice(F.pad(pos, (0, self.spare)), offset=False)
+        self.lattice = build_lattice(F.pad(pos, (0, self.spare)), offset=False)
         self.gain = 1 / self.blurred(torch.ones_like(pos[:, :1]))
 
     def blurred(self, data: Tensor) -> Tensor:
         if not self.spare:
-            return self.lattice.filter(data)
-        return self.lattice.filter(F.pad(data, (0, 1)))[..., : self.points]
+            return filter_on(self.lattice, data)
+        return filter_on(self.lattice, F.pad(data, (0, 1)))[..., : self.points]
 
     def __call__(self, data: Tensor) -> Tensor:
         return self.blurred(data) * self.gain
@@ -100,6 +101,7 @@ class MultiStageMeanfield(Layer):
         options, shape = self.options, bottoms[0].shape
         if bottoms[0].is_meta:  # a lattice's size depends on the image's values
             return [bottoms[0] + bottoms[1]]
+        modes.fix_in_trace(bottoms[0], axes=[2, 3])  # The number of points decides on a spare one.
         unary, scores = (widened(bottom).flatten(2) for bottom in bottoms[:2])
         colours = bottoms[2].detach().to(unary.dtype).flatten(2)
         rows, columns = (torch.arange(n, dtype=unary.dtype, device=unary.device) for n in shape[2:])

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from torchops import _library
+from torchops._harness import modes
 from torchops.caffe._errors import Shape
 from torchops.caffe._fields import ENGINE, enum, flag, integer, positive, real
 from torchops.caffe._fillers import constant, filler
@@ -67,11 +67,11 @@ class BatchNorm(Layer):
         """With `weight` and `bias` it does the work of a following Scale in the same pass."""
         mean_sum, variance_sum, count = blobs
         options, cudnn = self.options, x.is_cuda and torch.backends.cudnn.enabled
-        if weight is None and torch.jit.is_tracing():
+        if weight is None and modes.is_jit_traced():
             # ONNX needs both, and the tracing exporter cannot always size them.
             weight, bias = torch.ones_like(mean_sum), torch.zeros_like(mean_sum)
         # Looking is cheaper than masking, where it is free.
-        is_counted = count.is_cpu and _library.is_concrete(count) and count.item()
+        is_counted = count.is_cpu and modes.is_concrete(count) and count.item()
         if not training if options.use_global_stats is None else options.use_global_stats:
             divisor = count if is_counted else count.masked_fill(count == 0, 1)
             mean, variance = mean_sum / divisor, variance_sum / divisor
@@ -134,7 +134,7 @@ class LRN(Layer):
             base = F.avg_pool2d(squares, size, 1, size // 2) * options.alpha + 1  # k is not used
         else:
             channels = x.shape[1]
-            reach = size // 2 if torch.jit.is_tracing() else min(size // 2, channels)
+            reach = size // 2 if modes.is_jit_traced() else min(size // 2, channels)
             padded = F.pad(squares, (0, 0, 0, 0, reach, reach))
             total = padded[:, :channels]
             for shift in range(1, 2 * reach + 1):

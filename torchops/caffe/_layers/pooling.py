@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from torchops import _library
+from torchops._harness import modes
 from torchops.caffe._errors import Shape
 from torchops.caffe._fields import ENGINE, count, enum, flag, integer, positive
 from torchops.caffe._layers import sparse_windows
@@ -22,7 +22,6 @@ from torchops.caffe._layers.base import (
     Window,
     as_floats,
     built_in,
-    is_exporting,
     widened,
 )
 
@@ -75,7 +74,7 @@ class Pool(NamedTuple):
 
     def run(self, x: Tensor, training: bool) -> Tensor:
         method, kernel, stride, pad, ceil = self
-        if self.torch_agrees(is_exporting()):
+        if self.torch_agrees(modes.is_exported()):
             if method == "MAX":
                 return F.max_pool2d(x, kernel, stride, pad, ceil_mode=ceil)
             return F.avg_pool2d(x, kernel, stride, pad, ceil, count_include_pad=any(pad))
@@ -146,7 +145,7 @@ class Pool(NamedTuple):
 
 def _suits_slices(x: Tensor) -> bool:
     """Their gradient would be shared among ties, and torch is quick on channels_last."""
-    if not (x.is_cpu and _library.is_concrete(x)) or _library.needs_function(x):
+    if not (x.is_cpu and modes.is_concrete(x)) or modes.is_differentiated(x):
         return False
     return x.numel() >= _MIN_SLICED_VALUES and x.is_contiguous()
 

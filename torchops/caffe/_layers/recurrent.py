@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from torchops import _library
+from torchops._harness import modes
 from torchops.caffe._errors import Shape
 from torchops.caffe._fields import flag, positive
 from torchops.caffe._fillers import filler
-from torchops.caffe._layers.base import Blob, Layer, Shapes, Tensors, built_in, is_exporting
+from torchops.caffe._layers.base import Blob, Layer, Shapes, Tensors, built_in
 
 
 class _Recurrent(Layer):
@@ -85,9 +85,9 @@ class _Recurrent(Layer):
         inputs = F.linear(bottoms[0][..., None].flatten(2), blobs[0], blobs[1])
         if self.has_static:
             inputs = inputs + F.linear(bottoms[2][..., None].flatten(1), blobs[2])
-        continues = not (self.exposed or is_exporting() or inputs.is_meta)
+        continues = not (self.exposed or modes.is_exported() or inputs.is_meta)
         # A tensor must not outlive the `torch.func` transform that made it.
-        carries = continues and (torch.compiler.is_compiling() or not _library.is_transformed())
+        carries = continues and (modes.is_compiled() or not modes.is_transformed())
         states, outputs = self.first_states(bottoms, inputs, continues), []
         conts = bottoms[1].detach().to(inputs.dtype)[..., None]
         for input, cont in zip(inputs.unbind(), conts.unbind(), strict=True):

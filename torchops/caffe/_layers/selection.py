@@ -7,6 +7,7 @@ import math
 import torch
 from torch import Tensor
 
+from torchops._harness import modes
 from torchops.caffe._errors import Shape
 from torchops.caffe._fields import flag, integer, positive
 from torchops.caffe._layers.base import (
@@ -17,7 +18,6 @@ from torchops.caffe._layers.base import (
     Tensors,
     as_floats,
     built_in,
-    is_exporting,
 )
 
 
@@ -42,7 +42,7 @@ class ArgMax(Layer):
         flipped, top_k = x.flip(axis), self.options.top_k
         if top_k == 1:
             values, places = flipped.max(axis, keepdim=True)
-        elif is_exporting() and torch.onnx.is_in_onnx_export():
+        elif modes.is_onnx():
             # ONNX has no stable sort, but its TopK, unlike torch's, is stable.
             values, places = flipped.topk(top_k, axis)
         else:

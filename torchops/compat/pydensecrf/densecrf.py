@@ -12,7 +12,6 @@ from torchops._checks import check_factor
 from torchops.compat._densecrf_lattice import (
     as_tensor,
     build,
-    check_limits,
     real_array,
 )
 from torchops.compat._forks import safe_after_fork
@@ -22,8 +21,8 @@ from torchops.compat._numbers import (
     truncated_count,
     warn_of_mistake,
 )
-from torchops.crf._inference import Term, infer
-from torchops.crf._iterations import checked_iterations
+from torchops.crf import Term, checked_iterations, infer
+from torchops.lattice import check_limits, filter_on
 
 __all__ = [
     "CONST_KERNEL",
@@ -244,7 +243,7 @@ class DenseCRF:
         own.fill(1)
         sending = receiving = ones
         if normalization != NO_NORMALIZATION:
-            sums = lattice.filter(ones)
+            sums = filter_on(lattice, ones)
             gain = sums.rsqrt_() if normalization == NORMALIZE_SYMMETRIC else sums.reciprocal_()
             gain.numpy()[..., self._shape[1] :] = 0
             sending = ones if normalization == NORMALIZE_AFTER else gain
@@ -263,7 +262,7 @@ class DenseCRF:
         array = np.asarray(features)
         if array.ndim != 2 or array.shape[1] != self._shape[1]:
             raise ValueError(f"features must have shape (D, {self._shape[1]}), got {array.shape}")
-        check_limits("features", 1, *array.shape)
+        check_limits("features", (1, *array.shape))
         self._add_term("features", self._padded("features", array), compat, kernel, normalization)
 
     def _infer(self, iterations: int, initial: Tensor | None = None) -> _Array:
@@ -333,7 +332,7 @@ class DenseCRF2D(DenseCRF):
         normalization: int = NORMALIZE_SYMMETRIC,
     ) -> None:
         """Adds a kernel over position. ``sxy`` is one sigma, or (x, y)."""
-        check_limits("the image", 1, 2, *self._size)
+        check_limits("the image", (1, 2, *self._size))
         features, _ = self._new_features(sxy, 0)
         self._add_term("xy / sxy", features, compat, kernel, normalization)
 
@@ -355,7 +354,7 @@ class DenseCRF2D(DenseCRF):
                 f"{array.shape}; DenseCRF2D takes the width first"
             )
         array = np.atleast_3d(array)
-        check_limits("(xy, rgbim)", 1, 2 + array.shape[2], *self._size)
+        check_limits("(xy, rgbim)", (1, 2 + array.shape[2], *self._size))
         sigmas = first_sigmas("srgb", srgb, array.shape[2])
         features, colors = self._new_features(sxy, len(sigmas))
         colors[...] = real_array("rgbim", array).transpose(2, 0, 1)

@@ -11,7 +11,7 @@ from torchops._checks import check_count, check_integer
 from torchops.compat._densecrf_lattice import as_tensor, real_array
 from torchops.compat._forks import safe_after_fork
 from torchops.compat._numbers import checked_sigmas, padded_sigmas, real_number
-from torchops.crf._labels import logits_from_labels
+from torchops.crf import logits_from_labels
 
 __all__ = [
     "compute_unary",

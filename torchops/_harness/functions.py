@@ -1,0 +1,134 @@
+"""The `autograd.Function`s that run a `Differentiable`'s rules."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from torchops._harness import memory, modes, private
+
+
+class _RuleFunction(torch.autograd.Function):
+    operator: ClassVar[Any]
+
+    @classmethod
+    def of(cls, operator: Any, **attributes: Any) -> Any:
+        """A subclass with the operator's name, which its `grad_fn` shows."""
+        return type(type(operator).__name__, (cls,), {"operator": operator, **attributes})
+
+
+def _save(operator: Any, ctx: Any, saved: Any) -> Sequence[Tensor | None]:
+    tensors, ctx.others = operator.saved_layout.split(saved)
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(*tensors)
+    return tensors  # type: ignore[no-any-return]
+
+
+def _gradients(operator: Any, ctx: Any, upstream: Tensor | None, wanted: Sequence[bool]) -> Any:
+    """One for each differentiable input."""
+    if upstream is None:
+        return [None] * len(wanted)
+    saved, gradients = operator.saved_layout.join(ctx.saved_tensors, ctx.others), None
+    if operator.fused_backward is not None and not modes.may_differentiate():
+        may_overwrite = operator.overwrites and memory.is_last_backward(upstream)
+        if may_overwrite:
+            ctx.others = None  # Were it not the last after all, the next would fail, not be wrong.
+        gradients = operator.fused_backward(saved, upstream, wanted, may_overwrite)
+    if gradients is None:
+        gradients = operator.backward(saved, upstream, wanted)
+    return gradients
+
+
+class EagerFunction(_RuleFunction):
+    """For plain calls: it takes the differentiable tensors, and then all the inputs as one value.
+
+    It has no `setup_context`, with which `apply` would spend most of its time binding arguments.
+    """
+
+    @classmethod
+    def forward(cls, ctx: Any, *arguments: Any) -> Any:
+        operator, inputs = cls.operator, arguments[-1]
+        outputs = operator.compute(inputs)
+        _save(operator, ctx, operator.save(inputs, outputs, ctx.needs_input_grad[:-1]))
+        return outputs if operator.output_layout is None else outputs[0]
+
+    @classmethod
+    def backward(cls, ctx: Any, upstream: Tensor | None) -> Any:
+        return *_gradients(cls.operator, ctx, upstream, ctx.needs_input_grad[:-1]), None
+
+
+class _TransformableFunction(_RuleFunction):
+    """It returns all the outputs, as `torch.func` can save nothing else."""
+
+    generate_vmap_rule = True
+    places: ClassVar[Sequence[int]]  # of the differentiable inputs among `apply`'s arguments
+
+    @classmethod
+    def save_all(cls, ctx: Any, inputs: Any, outputs: Any) -> None:
+        operator, is_transformed = cls.operator, modes.is_transformed()
+        ctx.unused = 0 if isinstance(outputs, Tensor) else len(outputs) - 1
+        if ctx.unused:
+            ctx.mark_non_differentiable(*outputs[1:])
+        wanted = [True] * len(cls.places) if is_transformed else cls._wanted(ctx)
+        saved = operator.save(inputs, operator.named(outputs), wanted)
+        ctx.save_for_forward(*_save(operator, ctx, saved))
+
+    @classmethod
+    def _wanted(cls, ctx: Any) -> list[bool]:
+        return [place >= 0 and ctx.needs_input_grad[place] for place in cls.places]
+
+    @classmethod
+    def backward(cls, ctx: Any, upstream: Tensor | None, *_: None) -> Any:
+        gradients = _gradients(cls.operator, ctx, upstream, cls._wanted(ctx))
+        by_place = dict(zip(cls.places, gradients, strict=True))
+        needs = enumerate(ctx.needs_input_grad)
+        return tuple(by_place.get(place) if is_needed else None for place, is_needed in needs)
+
+    @classmethod
+    def jvp(cls, ctx: Any, *tangents: Tensor | None) -> Any:
+        # torch takes a Function's tangent for a constant at an outer forward level.
+        if private.transforms().count("Jvp") > 1:
+            raise NotImplementedError(
+                "torchops cannot nest forward mode in forward mode, as jacfwd(jacfwd(f)) does; "
+                "use torch.func.hessian or jacrev(jacfwd(f))"
+            )
+        own = [tangents[place] if place >= 0 else None for place in cls.places]
+        saved = cls.operator.saved_layout.join(ctx.saved_tensors, ctx.others)
+        tangent = cls.operator.tangent(saved, *own)
+        return (tangent, *[None] * ctx.unused) if ctx.unused else tangent
+
+
+class FlatFunction(_TransformableFunction):
+    """For every other call: it takes the operator's own arguments."""
+
+    @classmethod
+    def forward(cls, *flat: Any) -> Any:
+        return cls.operator.run_below_autograd(flat)
+
+    @classmethod
+    def setup_context(cls, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+        cls.save_all(ctx, cls.operator.layout.unflatten(inputs), output)
+
+
+class _OrdinaryClass(torch.autograd.function.FunctionMeta):
+    """With it Dynamo follows `apply`, where it would refuse a Function that has a `jvp`."""
+
+
+class PublicFunction(_TransformableFunction, metaclass=_OrdinaryClass):
+    """One that users call. Its `forward` calls `operator`, and its `setup_context` `save_all`.
+
+    A place of -1 stands for a differentiable input that it does not take.
+    """
+
+    @classmethod
+    def apply(cls, *args: Any, **kwargs: Any) -> Any:
+        # A graph gets the operator, which has the same rules, unless a subclass has its own.
+        if modes.is_recorded() and cls.__base__ is PublicFunction:
+            return cls.forward(*args, **kwargs)
+        return modes.uncompiled(_apply)(cls, args, kwargs)
+
+
+def _apply(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    base: Any = super(PublicFunction, function)
+    return base.apply(*args, **kwargs)

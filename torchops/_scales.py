@@ -1,0 +1,60 @@
+"""Checks of sigmas and spacings."""
+
+import math
+from collections.abc import Sequence
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchops._numerics import compute_dtype
+
+# One number, or one per axis or channel.
+Scales = float | Sequence[float] | Sequence[Tensor] | Tensor
+
+
+def _checked_number(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, (int, float, Real)):
+        raise TypeError(
+            f"{name} must be a number, a sequence of numbers or a tensor, "
+            f"got {type(value).__name__}"
+        )
+    if not float(value) > 0:
+        raise ValueError(f"{name} must be positive, got {value}")
+    return float(value)
+
+
+def checked_scales(name: str, scales: Any) -> float | tuple[float, ...] | Tensor:
+    """Checks all that can be checked without reading a tensor's values."""
+    if isinstance(scales, Tensor):
+        if scales.dtype == torch.bool or scales.is_complex():
+            raise TypeError(f"{name} must hold real numbers, got {scales.dtype}")
+        if scales.dim() > 1:
+            raise ValueError(f"{name} must have at most one axis, got {tuple(scales.shape)}")
+        return scales
+    if not isinstance(scales, (int, float, list, tuple)) and hasattr(scales, "tolist"):
+        scales = scales.tolist()  # from NumPy
+    if not isinstance(scales, (list, tuple)):
+        return _checked_number(name, scales)
+    tensors = [value for value in scales if isinstance(value, Tensor)]
+    if not tensors:
+        return tuple(_checked_number(name, value) for value in scales)
+    dtype, device = compute_dtype(*tensors), tensors[0].device
+    pieces = [checked_scales(name, value) for value in scales]
+    return torch.cat([torch.as_tensor(p, dtype=dtype, device=device).reshape(-1) for p in pieces])
+
+
+def per_axis(name: str, scales: Scales, count: int, unit: str, like: Tensor) -> Tensor:
+    values = checked_scales(name, scales)
+    if isinstance(values, Tensor):
+        # The build refuses NaN, and the cause is named then, so the device is not waited for here.
+        values = values.to(like)
+        values = torch.where(values > 0, values, math.nan)
+    elif isinstance(values, float):
+        values = like.new_ones(()) * values  # Unlike a constant, this needs no recompile to change.
+    else:
+        values = like.new_tensor(values)
+    if values.numel() != 1 and values.numel() != count:
+        raise ValueError(f"{name} must have 1 value or {count}, one per {unit}, got {len(values)}")
+    return values.reshape(-1).expand(count)

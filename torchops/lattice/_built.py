@@ -1,0 +1,119 @@
+"""A built lattice as one value, and a way through it."""
+
+from typing import NamedTuple, NoReturn
+
+import torch
+from torch import Tensor
+
+from torchops._numerics import as_dtype
+
+
+class Points(NamedTuple):
+    """Located on a lattice."""
+
+    pos: Tensor | None  # (B, D, *S), if a derivative in it can be asked for
+    ranks: Tensor  # (B, D, *S), uint8: each axis's place in the order of steps between corners
+    weights: Tensor  # (B, D+1, *S); 0 where masked
+
+    def present(self) -> Tensor:
+        """(B, 1, *S): False for masked points."""
+        return self.weights.sum(1, keepdim=True) > 0
+
+
+class Graph(NamedTuple):
+    """The vertices, in a form that only the kernels that made them can read."""
+
+    corners: Tensor
+    neighbors: Tensor
+    schedule: Tensor
+    scale: float  # applied after a blur of [1/4, 1/2, 1/4] along each axis
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("this lattice does not keep its positions, so it cannot be copied")
+
+
+class Route(NamedTuple):
+    """Splat with the source's weights, blur, and slice with the target's."""
+
+    source_weights: Tensor
+    target_weights: Tensor
+    graph: Graph
+    has_query: bool
+    transpose: bool
+
+    def items(self) -> int:
+        return self.source_weights.shape[0]
+
+    def reweighted(self, source_weights: Tensor, target_weights: Tensor) -> "Route":
+        return Route(source_weights, target_weights, self.graph, self.has_query, self.transpose)
+
+    def adjoint(self) -> "Route":
+        weights = self.target_weights, self.source_weights
+        return Route(*weights, self.graph, self.has_query, not self.transpose)
+
+
+class BuiltLattice(NamedTuple):
+    """It filters from `source` to `target`: the queries, or if that is None the source itself."""
+
+    source: Points
+    target: Points | None
+    graph: Graph
+    smooth: bool  # the kind of derivative in the positions
+    transpose: bool = False
+
+    def items(self) -> int:
+        return self.source.weights.shape[0]
+
+    def read_at(self) -> Points:
+        return self.source if self.target is None else self.target
+
+    def positions(self) -> tuple[Tensor | None, Tensor | None]:
+        return self.source.pos, None if self.target is None else self.target.pos
+
+    def with_positions(self, pos: Tensor | None, query: Tensor | None) -> "BuiltLattice":
+        source, target = Points(pos, self.source.ranks, self.source.weights), self.target
+        target = None if target is None else Points(query, target.ranks, target.weights)
+        return BuiltLattice(source, target, self.graph, self.smooth, self.transpose)
+
+    def adjoint(self) -> "BuiltLattice":
+        target = None if self.target is None else self.source
+        return BuiltLattice(self.read_at(), target, self.graph, self.smooth, not self.transpose)
+
+    def route(self, dtype: torch.dtype) -> Route:
+        source = as_dtype(self.source.weights, dtype)
+        target = source if self.target is None else as_dtype(self.target.weights, dtype)
+        return Route(source, target, self.graph, self.target is not None, self.transpose)
+
+
+class Located(NamedTuple):
+    """What a build makes. Without queries, theirs are empty."""
+
+    weights: Tensor
+    ranks: Tensor
+    query_weights: Tensor
+    query_ranks: Tensor
+    corners: Tensor
+    neighbors: Tensor
+    schedule: Tensor
+
+    def lattice(
+        self, pos: Tensor, query: Tensor | None, scale: float, smooth: bool
+    ) -> BuiltLattice:
+        queries = None if query is None else Points(query, self.query_ranks, self.query_weights)
+        graph = Graph(self.corners, self.neighbors, self.schedule, scale)
+        return BuiltLattice(Points(pos, self.ranks, self.weights), queries, graph, smooth)
+
+
+class Filtered(NamedTuple):
+    output: Tensor
+    gain: Tensor  # the normaliser's reciprocal
+    tables: Tensor  # blurred, if they are kept for the positions' gradient
+
+
+def with_channels(like: Tensor, channels: int) -> Tensor:
+    return like.new_empty((like.shape[0], channels, *like.shape[2:]))
+
+
+def empty_channels(like: Tensor, shape: tuple[int, ...], channels_last: bool) -> Tensor:
+    order = [0, *range(2, len(shape)), 1] if channels_last else list(range(len(shape)))
+    return torch.empty_permuted(shape, order, dtype=like.dtype, device=like.device)
