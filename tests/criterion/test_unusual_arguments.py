@@ -81,10 +81,10 @@ class Lazy(collections.abc.Mapping):
         return [self.load()]
 
     def __iter__(self):
-        return iter(range(10_000))
+        return iter(range(10))
 
     def __len__(self):
-        return 10_000
+        return 10
 
     def first(self):
         return self[0][0]

@@ -33,19 +33,19 @@ class Layout:
         maker = self._visit(kind, "", [])
         self.flatten = self.getter(self.paths)
         places = [f"flat[{place}]" for place in range(len(self.paths))]
-        self.unflatten = self._compile("flat", maker.format(*places))
+        self.unflatten = self._function("flat", maker.format(*places))
 
         # The same with the tensors apart, as autograd saves them.
         pairs = zip(self.paths, self.types, strict=True)
         tensors = [path for path, type in pairs if type in ("Tensor", "Tensor?")]
         others = [path for path in self.paths if path not in tensors]
-        self.split = self._compile("value", f"{self._tuple_of(tensors)}, {self._tuple_of(others)}")
+        self.split = self._function("value", f"{self._tuple_of(tensors)}, {self._tuple_of(others)}")
         parts = {path: f"tensors[{place}]" for place, path in enumerate(tensors)}
         parts |= {path: f"others[{place}]" for place, path in enumerate(others)}
-        self.join = self._compile("tensors, others", maker.format(*map(parts.get, self.paths)))
+        self.join = self._function("tensors, others", maker.format(*map(parts.get, self.paths)))
 
     def getter(self, paths: Sequence[str]) -> Callable[[Any], tuple[Any, ...]]:
-        return self._compile("value", self._tuple_of(paths))
+        return self._function("value", self._tuple_of(paths))
 
     def names(self) -> list[str]:
         """Each field's own name, or its whole path where two are alike."""
@@ -79,6 +79,6 @@ class Layout:
     def _tuple_of(self, paths: Sequence[str]) -> str:
         return "(" + "".join(f"{self._reads[self.paths.index(path)]}, " for path in paths) + ")"
 
-    def _compile(self, parameters: str, expression: str) -> Callable[..., Any]:
+    def _function(self, parameters: str, expression: str) -> Callable[..., Any]:
         function: Callable[..., Any] = eval(f"lambda {parameters}: ({expression})", self._scope)
         return function
