@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch.autograd import forward_ad
 from torch.export import Dim
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 import torchops
@@ -102,6 +103,33 @@ def test_a_trace(name):
                 trace(*inputs(**sizes))
         else:
             assert_same_gradients(trace, module, inputs(**sizes))
+
+
+def test_a_traced_loss_of_no_items_is_zero():
+    assert saved_trace(model("DenseCRFLoss"), inputs())(*inputs(batch=0)) == 0
+
+
+@names("trace", "yes")
+def test_a_trace_passes_torchs_own_check(name):
+    module, (scores, image, labels) = model(name), inputs()
+    gain = torch.nn.Parameter(torch.ones(()))
+    learning = Model(lambda m, s, i, y: m(s * learning.gain, i * learning.gain, y), module)
+    learning.gain = gain  # The check traces again, without gradients.
+    trace = torch.jit.trace(learning, (scores, image, labels))
+    assert_same_gradients(trace, learning, inputs())
+
+
+def test_a_trace_of_a_negative_dim_keeps_its_number_of_axes():
+    trace = torch.jit.trace(lambda x: torchops.softmax(x, -1), torch.ones(4, 5))
+    with pytest.raises(torch.jit.Error, match="traced for shape"):
+        trace(torch.ones(2, 4, 5))
+
+
+@pytest.mark.parametrize("name", ["PermutohedralFilter", "DenseCRFLoss", "scale_grad"])
+def test_make_fx_records_operators_that_have_gradients(name):
+    module, arguments = model(name), inputs()
+    learned = [tensor.requires_grad_(tensor.is_floating_point()) for tensor in inputs()]
+    assert_same_gradients(make_fx(module)(*learned), module, arguments)
 
 
 @names("trace", "yes")

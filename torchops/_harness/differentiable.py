@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchops._harness import modes, private
-from torchops._harness.functions import EagerFunction, FlatFunction
+from torchops._harness.functions import eager_function, flat_function
 from torchops._harness.layout import Layout
 from torchops._harness.operator import LIBRARY, Operator
 
@@ -44,8 +44,8 @@ class Differentiable(Operator):
         self.saved_layout = Layout(self.Saved or self.Inputs)
         self.places = [self.layout.paths.index(path) for path in self.differentiable]
         self.differentiable_of = self.layout.getter(self.differentiable)
-        self._eager_function = EagerFunction.of(self)
-        self._flat_function = FlatFunction.of(self, places=self.places)
+        self._eager_function = eager_function(self)
+        self._flat_function = flat_function(self)
         LIBRARY.impl(self.name, self._run_autograd, "Autograd")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
@@ -82,7 +82,7 @@ class Differentiable(Operator):
 
     def compute(self, inputs: Any) -> Any:
         """The outputs, with no derivative."""
-        if self.forward is not None:
+        if self.forward is not None and not modes.is_fx_traced():
             return self.forward(inputs)
         with private.below_autograd():
             return self.named(self.overload(*self.layout.flatten(inputs)))

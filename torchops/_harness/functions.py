@@ -9,27 +9,22 @@ from torch import Tensor
 from torchops._harness import memory, modes, private
 
 
-class _RuleFunction(torch.autograd.Function):
-    operator: ClassVar[Any]
-
-    @classmethod
-    def of(cls, operator: Any, **attributes: Any) -> Any:
-        """A subclass with the operator's name, which its `grad_fn` shows."""
-        return type(type(operator).__name__, (cls,), {"operator": operator, **attributes})
-
-
-def _save(operator: Any, ctx: Any, saved: Any) -> Sequence[Tensor | None]:
+def _save(operator: Any, ctx: Any, saved: Any) -> Any:
+    """Returns the tensors."""
     tensors, ctx.others = operator.saved_layout.split(saved)
+    # With no tensor to free, backward may run again, as that of torch's operators may.
+    ctx.blanks = tensors if tensors[-1] is None and all(t is None for t in tensors) else ()
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(*tensors)
-    return tensors  # type: ignore[no-any-return]
+    return tensors
 
 
 def _gradients(operator: Any, ctx: Any, upstream: Tensor | None, wanted: Sequence[bool]) -> Any:
     """One for each differentiable input."""
     if upstream is None:
         return [None] * len(wanted)
-    saved, gradients = operator.saved_layout.join(ctx.saved_tensors, ctx.others), None
+    saved = operator.saved_layout.join(ctx.blanks or ctx.saved_tensors, ctx.others)
+    gradients = None
     if operator.fused_backward is not None and not modes.may_differentiate():
         may_overwrite = operator.overwrites and memory.is_last_backward(upstream)
         if may_overwrite:
@@ -40,28 +35,46 @@ def _gradients(operator: Any, ctx: Any, upstream: Tensor | None, wanted: Sequenc
     return gradients
 
 
-class EagerFunction(_RuleFunction):
+def _wanted_at(places: Sequence[int], ctx: Any) -> list[bool]:
+    return [place >= 0 and ctx.needs_input_grad[place] for place in places]
+
+
+def _gradients_at(places: Sequence[int], operator: Any, ctx: Any, upstream: Tensor | None) -> Any:
+    """One for each of `apply`'s arguments."""
+    gradients = _gradients(operator, ctx, upstream, _wanted_at(places, ctx))
+    by_place, needs = dict(zip(places, gradients, strict=True)), enumerate(ctx.needs_input_grad)
+    return tuple(by_place.get(place) if is_needed else None for place, is_needed in needs)
+
+
+def eager_function(operator: Any) -> Any:
     """For plain calls: it takes the differentiable tensors, and then all the inputs as one value.
 
     It has no `setup_context`, with which `apply` would spend most of its time binding arguments.
     """
 
-    @classmethod
-    def forward(cls, ctx: Any, *arguments: Any) -> Any:
-        operator, inputs = cls.operator, arguments[-1]
+    def forward(ctx: Any, *arguments: Any) -> Any:
+        inputs = arguments[-1]
         outputs = operator.compute(inputs)
         _save(operator, ctx, operator.save(inputs, outputs, ctx.needs_input_grad[:-1]))
         return outputs if operator.output_layout is None else outputs[0]
 
-    @classmethod
-    def backward(cls, ctx: Any, upstream: Tensor | None) -> Any:
-        return *_gradients(cls.operator, ctx, upstream, ctx.needs_input_grad[:-1]), None
+    def backward(ctx: Any, upstream: Tensor | None) -> Any:
+        return *_gradients(operator, ctx, upstream, ctx.needs_input_grad[:-1]), None
+
+    return _named_after(operator, torch.autograd.Function, forward, backward)
 
 
-class _TransformableFunction(_RuleFunction):
+def _named_after(operator: Any, base: type, /, *rules: Any, **attributes: Any) -> Any:
+    """`grad_fn` shows that name. Compiled autograd takes only a static `backward`."""
+    methods = {rule.__name__: staticmethod(rule) for rule in rules}
+    return type(type(operator).__name__, (base,), {**methods, **attributes})
+
+
+class _TransformableFunction(torch.autograd.Function):
     """It returns all the outputs, as `torch.func` can save nothing else."""
 
     generate_vmap_rule = True
+    operator: ClassVar[Any]
     places: ClassVar[Sequence[int]]  # of the differentiable inputs among `apply`'s arguments
 
     @classmethod
@@ -70,20 +83,13 @@ class _TransformableFunction(_RuleFunction):
         ctx.unused = 0 if isinstance(outputs, Tensor) else len(outputs) - 1
         if ctx.unused:
             ctx.mark_non_differentiable(*outputs[1:])
-        wanted = [True] * len(cls.places) if is_transformed else cls._wanted(ctx)
+        wanted = [True] * len(cls.places) if is_transformed else _wanted_at(cls.places, ctx)
         saved = operator.save(inputs, operator.named(outputs), wanted)
         ctx.save_for_forward(*_save(operator, ctx, saved))
 
     @classmethod
-    def _wanted(cls, ctx: Any) -> list[bool]:
-        return [place >= 0 and ctx.needs_input_grad[place] for place in cls.places]
-
-    @classmethod
     def backward(cls, ctx: Any, upstream: Tensor | None, *_: None) -> Any:
-        gradients = _gradients(cls.operator, ctx, upstream, cls._wanted(ctx))
-        by_place = dict(zip(cls.places, gradients, strict=True))
-        needs = enumerate(ctx.needs_input_grad)
-        return tuple(by_place.get(place) if is_needed else None for place, is_needed in needs)
+        return _gradients_at(cls.places, cls.operator, ctx, upstream)
 
     @classmethod
     def jvp(cls, ctx: Any, *tangents: Tensor | None) -> Any:
@@ -99,16 +105,23 @@ class _TransformableFunction(_RuleFunction):
         return (tangent, *[None] * ctx.unused) if ctx.unused else tangent
 
 
-class FlatFunction(_TransformableFunction):
+def flat_function(operator: Any) -> Any:
     """For every other call: it takes the operator's own arguments."""
 
-    @classmethod
-    def forward(cls, *flat: Any) -> Any:
-        return cls.operator.run_below_autograd(flat)
+    def forward(*flat: Any) -> Any:
+        return operator.run_below_autograd(flat)
 
-    @classmethod
-    def setup_context(cls, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-        cls.save_all(ctx, cls.operator.layout.unflatten(inputs), output)
+    def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+        function.save_all(ctx, operator.layout.unflatten(inputs), output)
+
+    def backward(ctx: Any, upstream: Tensor | None, *_: None) -> Any:
+        return _gradients_at(operator.places, operator, ctx, upstream)
+
+    rules = forward, setup_context, backward
+    function: Any = _named_after(
+        operator, _TransformableFunction, *rules, operator=operator, places=operator.places
+    )
+    return function
 
 
 class _OrdinaryClass(torch.autograd.function.FunctionMeta):

@@ -26,6 +26,12 @@ def is_recorded() -> bool:
     return is_compiled() or is_jit_traced()
 
 
+def is_fx_traced() -> bool:
+    """Whether `make_fx` is recording, below autograd."""
+    make_fx = sys.modules.get("torch.fx.experimental.proxy_tensor")
+    return make_fx is not None and make_fx.get_proxy_mode() is not None
+
+
 def is_onnx() -> bool:
     return is_exported() and torch.onnx.is_in_onnx_export()
 
@@ -53,6 +59,11 @@ def needs_gradient(*tensors: Tensor | None) -> bool:
     return False
 
 
+def prepares_backward(*tensors: Tensor | None) -> bool:
+    """Whether forward works ahead for their gradients. A trace must be the same either way."""
+    return needs_gradient(*tensors) and not is_jit_traced()
+
+
 def is_differentiated(*tensors: Tensor | None) -> bool:
     """Whether anything may differentiate a call on them. An exported graph's inputs come later."""
     return needs_gradient(*tensors) or is_transformed() or is_exported()
@@ -65,10 +76,7 @@ def may_differentiate() -> bool:
 
 def is_concrete(tensor: Tensor) -> bool:
     """Whether reading the tensor's value is possible, and leaves no constant in a graph."""
-    if not is_plain() or type(tensor) is not Tensor:
-        return False
-    make_fx = sys.modules.get("torch.fx.experimental.proxy_tensor")
-    return make_fx is None or make_fx.get_proxy_mode() is None
+    return is_plain() and type(tensor) is Tensor and not is_fx_traced()
 
 
 def autocasts(tensor: Tensor) -> bool:
@@ -83,7 +91,7 @@ def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def fix_in_trace(tensor: Tensor, axes: Iterable[int]) -> None:
-    """Makes a `jit.trace` refuse other sizes on those axes, since Python has computed with them."""
+    """Makes a `jit.trace` refuse another number of axes, or other sizes on those given."""
     if is_jit_traced() and not is_onnx():
         fixed = set(axes)
         _require_shape(tensor, [int(n) if i in fixed else -1 for i, n in enumerate(tensor.shape)])

@@ -1,5 +1,6 @@
 """The dense CRF as a regularising loss (Tang et al., 2018)."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -106,7 +107,8 @@ def dense_crf_loss(
     others = filter_on(lattice, 1 - probabilities)
     disagreement = (probabilities * others).flatten(1).sum(1)
     total = others.flatten(1).sum(1) / (scores.shape[1] - 1)  # The 1 - S_c add up to C - 1.
-    return (disagreement * reciprocal_or_zero(total)).sum() / max(logits.shape[0], 1)
+    items = torch.ones_like(total).sum().clamp(min=1)  # A tensor, so that a trace counts them anew.
+    return (disagreement * reciprocal_or_zero(total)).sum() / items
 
 
 class DenseCRFLoss(ModuleWithSigmas):

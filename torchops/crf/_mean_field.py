@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torchops._channel_first import check_channel_first, check_same_points
+from torchops._harness import modes
 from torchops._harness.subclasses import call_on_subclasses, has_subclass
 from torchops._numerics import compute_dtype
 from torchops.crf._compatibility import Compatibility, checked_compatibility
@@ -41,7 +42,7 @@ def _symmetric_term(lattice: BuiltLattice, compatibility: float | Tensor, logits
 
 def _own_log_softmax(logits: Tensor, dtype: torch.dtype) -> Tensor:
     """Padding may have no softmax. Its NaN must not reach the gradient, even times zero."""
-    if logits.requires_grad:
+    if modes.is_differentiated(logits):
         logits = torch.where(logits.detach().amax(1, keepdim=True).isfinite(), logits, math.nan)
     return log_softmax(logits, 1, dtype)
 

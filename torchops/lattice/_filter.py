@@ -145,4 +145,5 @@ class PermutohedralFunction(PublicFunction):
 
 def _filter_inputs(data: Tensor, pos: Tensor, normalize: bool, located: Located) -> Filter.Inputs:
     lattice = located.lattice(pos, None, gaussian_scale(int(pos.shape[1])), smooth=False)
-    return Filter.Inputs(data, lattice, bool(normalize), is_channels_last(data), pos.requires_grad)
+    keep_tables = pos.requires_grad and not modes.is_jit_traced()
+    return Filter.Inputs(data, lattice, bool(normalize), is_channels_last(data), keep_tables)

@@ -90,5 +90,5 @@ def is_channels_last(data: Tensor) -> bool:
 
 def filter_on(lattice: BuiltLattice, data: Tensor, normalize: bool = False) -> Tensor:
     """`data` has been checked against the lattice's source."""
-    keep_tables = not lattice.smooth and modes.needs_gradient(*lattice.positions())
+    keep_tables = not lattice.smooth and modes.prepares_backward(*lattice.positions())
     return lattice_filter(data, lattice, bool(normalize), is_channels_last(data), keep_tables)

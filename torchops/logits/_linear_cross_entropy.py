@@ -100,7 +100,7 @@ def linear_cross_entropy(
 def _rows_or_sum(
     operands: Operands, options: LossOptions, dtype: torch.dtype, chunk_size: int | None
 ) -> Tensor:
-    wanted = [options.reduction == SUM and modes.needs_gradient(tensor) for tensor in operands]
+    wanted = [options.reduction == SUM and modes.prepares_backward(tensor) for tensor in operands]
     return linear_loss(operands, options, dtype, chunk_size, Wanted(*wanted))
 
 

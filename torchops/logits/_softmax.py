@@ -12,7 +12,7 @@ from torchops._checks import (
     check_result_dtype,
     check_tensor,
 )
-from torchops._harness import PublicFunction
+from torchops._harness import PublicFunction, modes
 from torchops._harness.subclasses import call_on_subclasses, has_subclass
 from torchops.logits import _softmax_operator
 from torchops.logits._conventions import HALF_DTYPES, cast_for_result
@@ -80,6 +80,8 @@ def _checked_axis(input: Tensor, dim: int) -> int:
             f"dim must be from {-axes} to {axes - 1} for an input of shape {tuple(input.shape)}, "
             f"got {dim}"
         )
+    if dim < 0:
+        modes.fix_in_trace(input, axes=[])
     return dim % axes
 
 
