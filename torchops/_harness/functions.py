@@ -112,16 +112,16 @@ def flat_function(operator: Any) -> Any:
         return operator.run_below_autograd(flat)
 
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-        function.save_all(ctx, operator.layout.unflatten(inputs), output)
+        made.save_all(ctx, operator.layout.unflatten(inputs), output)
 
     def backward(ctx: Any, upstream: Tensor | None, *_: None) -> Any:
         return _gradients_at(operator.places, operator, ctx, upstream)
 
     rules = forward, setup_context, backward
-    function: Any = _named_after(
+    made: Any = _named_after(
         operator, _TransformableFunction, *rules, operator=operator, places=operator.places
     )
-    return function
+    return made
 
 
 class _OrdinaryClass(torch.autograd.function.FunctionMeta):
