@@ -5,9 +5,26 @@
 
 #include <concepts>
 #include <stdexcept>
+#include <string>
 #include <tuple>
 
 namespace torchops {
+
+template <class T>
+T taken(StableIValue value) {
+  return torch::stable::detail::to<T>(value);
+}
+
+// torch's own conversion leaks a copy of the string.
+template <>
+inline std::string taken(StableIValue value) {
+  const auto handle = taken<StringHandle>(value);
+  const char* text = "";
+  TORCH_ERROR_CODE_CHECK(torch_string_c_str(handle, &text));
+  const std::string result = text;
+  TORCH_ERROR_CODE_CHECK(torch_delete_string(handle));
+  return result;
+}
 
 struct Stack {
   StableIValue* next;
@@ -24,7 +41,7 @@ struct Named {
       return T{{stack}};
     } else {
       if (stack.next == stack.end) throw std::logic_error("the schema has too few arguments");
-      return torch::stable::detail::to<T>(*stack.next++);
+      return taken<T>(*stack.next++);
     }
   }
 };
