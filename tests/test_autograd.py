@@ -181,3 +181,17 @@ def test_opcheck(case, inputs):
             for arg in args
         ]
         torch.library.opcheck(operator, tuple(arguments), kwargs)
+
+
+def test_autograd_sees_through_a_finished_vjp(case, inputs):
+    """What `vjp` saved is then held in wrappers that do not show that it needs a gradient."""
+    first, *others = inputs
+    loss, direction = scalar_loss(case.function), torch.randn_like(first)
+    _, pull_back = torch.func.vjp(torch.func.grad(lambda x: loss(x, *others)), first)
+    (slope,) = torch.autograd.grad(loss(*inputs), first, create_graph=True)
+    (curvature,) = torch.autograd.grad(slope, first, direction, create_graph=True)
+    actual, expected = (
+        torch.autograd.grad(result.sum(), inputs, materialize_grads=True)
+        for result in (pull_back(direction)[0], curvature)
+    )
+    assert_close(actual, expected)

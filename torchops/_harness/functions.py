@@ -23,16 +23,19 @@ def _gradients(operator: Any, ctx: Any, upstream: Tensor | None, wanted: Sequenc
     """One for each differentiable input."""
     if upstream is None:
         return [None] * len(wanted)
-    saved = operator.saved_layout.join(ctx.blanks or ctx.saved_tensors, ctx.others)
-    gradients = None
+    tensors, others, join = ctx.blanks or ctx.saved_tensors, ctx.others, operator.saved_layout.join
     if operator.fused_backward is not None and not modes.may_differentiate():
         may_overwrite = operator.overwrites and memory.is_last_backward(upstream)
         if may_overwrite:
             ctx.others = None  # Were it not the last after all, the next would fail, not be wrong.
-        gradients = operator.fused_backward(saved, upstream, wanted, may_overwrite)
-    if gradients is None:
-        gradients = operator.backward(saved, upstream, wanted)
-    return gradients
+        gradients = operator.fused_backward(join(tensors, others), upstream, wanted, may_overwrite)
+        if gradients is not None:
+            return gradients
+    if modes.is_plain():  # A finished transform's wrappers would hide which need a gradient.
+        tensors = [
+            None if tensor is None else torch.func.debug_unwrap(tensor) for tensor in tensors
+        ]
+    return operator.backward(join(tensors, others), upstream, wanted)
 
 
 def _wanted_at(places: Sequence[int], ctx: Any) -> list[bool]:
