@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import torchops
-from torchops.logits import _linear_products
+from torchops.logits import _linear_chunks, _linear_products
 
 
 @pytest.mark.sanitize
@@ -27,6 +27,7 @@ def test_the_gaps_are_neither_read_nor_written(device, classes, gap, inplace):
 @pytest.mark.parametrize("classes", [5, 129, 1001])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_the_linear_loss_in_padded_rows(device, monkeypatch, dtype, classes, soft):
+    monkeypatch.setattr(_linear_chunks, "_zeroes_first", lambda gradient: False)
     monkeypatch.setattr(_linear_products, "_aligns", lambda weight: True)
     shapes = (21, 16), (classes, 16), (classes,)
     inputs = [(torch.randn(shape) / 2).to(device, dtype).requires_grad_() for shape in shapes]

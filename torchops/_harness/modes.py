@@ -74,9 +74,14 @@ def may_differentiate() -> bool:
     return records_gradients() or is_transformed()
 
 
+def has_plain_sizes(tensor: Tensor) -> bool:
+    """Whether a path may be chosen by its sizes, without tying a graph to them."""
+    return is_plain() and type(tensor) is Tensor
+
+
 def is_concrete(tensor: Tensor) -> bool:
     """Whether reading the tensor's value is possible, and leaves no constant in a graph."""
-    return is_plain() and type(tensor) is Tensor and not is_fx_traced()
+    return has_plain_sizes(tensor) and not is_fx_traced()
 
 
 def autocasts(tensor: Tensor) -> bool:

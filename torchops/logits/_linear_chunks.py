@@ -94,7 +94,9 @@ def losses_and_gradients(problem: LinearProblem, upstream: Tensor) -> tuple[Tens
     grad_input, grad_linear_weight, grad_bias, grad_target, grad_weight = gradients
     for gradient in (grad_input, grad_bias, grad_target, grad_weight):
         gradient.zero_()
-    is_written = False  # The weight's gradient is large, so the first chunk writes it instead.
+    is_written = _zeroes_first(grad_linear_weight)  # Otherwise the first chunk writes it.
+    if is_written:
+        grad_linear_weight.zero_()
     unit = _float16_unit(operands, options, upstream) if dtype == torch.float16 else None
     upstream = upstream if unit is None else upstream / unit
 
@@ -153,6 +155,11 @@ def _largest(values: Tensor) -> Tensor:
         return values.new_ones(())
     lowest, highest = values.aminmax()
     return torch.maximum(-lowest, highest).nan_to_num(1, 1)
+
+
+def _zeroes_first(gradient: Tensor) -> bool:
+    """On the CPU, `zero_` takes the page faults of fresh memory sooner than a product does."""
+    return gradient.is_cpu
 
 
 def _can_count_without_waiting(target: Tensor) -> bool:

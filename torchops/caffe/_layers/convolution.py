@@ -168,13 +168,13 @@ class _Sliding(Layer):
 
 def _suits_columns(x: Tensor, blobs: Tensors) -> bool:
     """Whether oneDNN, which torch would choose, takes longer to prepare than this to finish."""
-    if not (x.is_cpu and x.dtype == torch.float32 and modes.is_concrete(x)):
+    if not (x.is_cpu and x.dtype == torch.float32 and modes.has_plain_sizes(x)):
         return False
     outputs, _, rows, columns = blobs[0].shape
     products = x.numel() * rows * columns * max(outputs, _LEAST_COUNTED_OUTPUTS)
     if not 0 < products <= _MAX_PRODUCTS_BY_COLUMNS or x.shape[0] > _MAX_ITEMS_BY_COLUMNS:
         return False
-    return x.is_contiguous() and not (modes.is_differentiated(x, *blobs) or modes.autocasts(x))
+    return x.is_contiguous() and not (modes.needs_gradient(x, *blobs) or modes.autocasts(x))
 
 
 @built_in("Convolution")

@@ -145,7 +145,7 @@ class Pool(NamedTuple):
 
 def _suits_slices(x: Tensor) -> bool:
     """Their gradient would be shared among ties, and torch is quick on channels_last."""
-    if not (x.is_cpu and modes.is_concrete(x)) or modes.is_differentiated(x):
+    if not (x.is_cpu and modes.has_plain_sizes(x)) or modes.needs_gradient(x):
         return False
     return x.numel() >= _MIN_SLICED_VALUES and x.is_contiguous()
 
