@@ -2,6 +2,7 @@
 
 import io
 import re
+from unittest import mock
 
 import pytest
 import torch
@@ -28,6 +29,13 @@ TABLE = {
 OTHER_SIZES = [{"batch": 5}, {"size": (7, 5)}]
 OTHER_SHAPES = [{"batch": 1}, {"classes": 1}, {"classes": 4}, {"channels": 1}, {"channels": 3}]
 FIXED_SIZES = {"dense_crf_loss": {"size"}, "rloss.DenseCRFLoss": {"size", "batch"}}
+
+
+@pytest.fixture(autouse=True)
+def no_hook_is_left_behind():
+    """A failed export leaves one in torch 2.11, which would break later tests."""
+    with mock.patch.dict(torch.nn.modules.module._global_buffer_registration_hooks):
+        yield
 
 
 def names(target, answer):
