@@ -50,6 +50,12 @@ def tensors_in(value: Any, in_objects: bool = False) -> list[Tensor]:
     return [part for one in containers for part in one.parts.values() if isinstance(part, Tensor)]
 
 
+def computed_attributes(module: nn.Module) -> list[Tensor]:
+    """The tensors with a graph that it and its children keep, as in `self.auxiliary_loss = ...`."""
+    values = [value for part in module.modules() for value in part.__dict__.values()]
+    return [value for value in values if isinstance(value, Tensor) and value.requires_grad]
+
+
 def replace_in_arguments(args: Any, kwargs: dict[str, Any], replace: Replace) -> tuple[Any, Any]:
     values = _replace_in([*args, *kwargs.values()], replace, in_objects=False)
     return values[: len(args)], dict(zip(kwargs, values[len(args) :], strict=True))

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torchops._harness import modes, private
 from torchops.criterion import _parameter_tables
 from torchops.criterion._attention import inference_paths_kept
-from torchops.criterion._containers import replace_in_arguments
+from torchops.criterion._containers import computed_attributes, replace_in_arguments
 from torchops.criterion._parameter_edges import Edges
 from torchops.criterion._scale_grad import Scale, Scaled, view_maker
 from torchops.criterion._watch import Watch, follow
@@ -42,14 +42,14 @@ class EagerCall:
             return result
         known = {} if self.watch is None else self.watch.edges.parameters
         if self.watch is not None:
-            result = _finished(self.watch, result)
+            result = _finished(self.watch, result, self.module)
         # A Module may make its parameters in its first call.
         late = [p for p in self.module.parameters() if p.requires_grad and id(p) not in known]
         if late:
             edges = Edges(late, self.scale, follow)
             for input in self.inputs.made.values():
                 edges.end_at(input)
-            result = _finished(Watch(edges), result)
+            result = _finished(Watch(edges), result, self.module)
         if self.watch is not None and isinstance(result, (GeneratorType, map)):
             return self._stepwise(self.watch, result)
         return result
@@ -96,7 +96,7 @@ class EagerCall:
             sent = yield watch.finish(step)
 
 
-def _finished(watch: Watch, result: Any) -> Any:
-    result = watch.finish(result)
+def _finished(watch: Watch, result: Any, module: nn.Module) -> Any:
+    result = watch.finish(result, computed_attributes(module))
     watch.edges.span.close()
     return result

@@ -8,6 +8,12 @@ from torchops.criterion._parameter_edges import Edges, mark_as_inside
 from torchops.criterion._scale_grad import Scale, view_maker
 
 
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def is_exported() -> bool:
+    """Asked outside Dynamo, which in torch 2.11 says yes to every compilation."""
+    return modes.is_exported()
+
+
 # The compiler runs these two on stand-ins that have a graph. The snapshot, which is a tensor of
 # this call's own, is the key of their marks on it.
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
@@ -20,13 +26,19 @@ def marked_view(parameter: Tensor, scale: Scale) -> Tensor:
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def scale_other_routes(
-    results: list[Tensor], inputs: list[Tensor], parameters: list[Tensor], scale: Scale
+    results: list[Tensor],
+    kept: list[Tensor],
+    inputs: list[Tensor],
+    parameters: list[Tensor],
+    scale: Scale,
 ) -> None:
     """The hooks are traced with the rest of backward. An exported program would lose them."""
     edges = Edges(parameters, scale, key=scale)
     for input in inputs:
         edges.end_at(input)
     try:
+        for tensor in kept:
+            edges.check(tensor)
         needs_eager = any(edges.finished(tensor) is not tensor for tensor in results)
     except ValueError:  # an eager call knows more of what the criterion itself has computed
         needs_eager = True

@@ -8,10 +8,17 @@ import torch
 from torch import Tensor, nn
 
 from torchops._harness import modes, private
-from torchops.criterion._containers import replace_in_arguments, replace_in_result, tensors_in
+from torchops.criterion._containers import (
+    computed_attributes,
+    replace_in_arguments,
+    replace_in_result,
+    tensors_in,
+)
 from torchops.criterion._eager_call import EagerCall
-from torchops.criterion._scale_grad import Scale, Scaled, scale_grad
+from torchops.criterion._scale_grad import Scale, Scaled, is_differentiated, scale_grad
 
+_BEHIND_A_KEPT_WEIGHT = ("_orig", "_g", "_v")  # as pruning, spectral_norm and weight_norm name them
+_LISTS_ATTRIBUTES = torch.__version__ >= "2.13"  # An older Dynamo cannot.
 _uncompiled: Any = functools.cache(torch.compiler.disable)
 
 
@@ -35,7 +42,7 @@ def call_traced(
             _uncompiled(EagerCall.stop)(call)
         return _uncompiled(EagerCall.finish)(call, result)
 
-    from torchops.criterion._graph_marks import marked_view, scale_other_routes
+    from torchops.criterion._graph_marks import is_exported, marked_view, scale_other_routes
 
     places = []
     try:
@@ -46,12 +53,16 @@ def call_traced(
             table = private.parameter_table(part)
             places += [(table, name, p) for name, p in table.items() if p is not None]
         for table, name, parameter in places:
-            table[name] = views.of(parameter)
+            # A weight that outlasts the call must keep no scale, so it is scaled where it is used.
+            if is_exported() or not name.endswith(_BEHIND_A_KEPT_WEIGHT):
+                table[name] = views.of(parameter)
         result = criterion(*args, **kwargs)
-        if not views.made:
+        parameters = [parameter for _, _, parameter in places if is_differentiated(parameter)]
+        if module is None or not parameters:
             return result
         results = tensors_in(result, in_objects=True)
-        scale_other_routes(results, list(inputs.made.values()), list(views.made), scale)
+        kept = computed_attributes(module) if _LISTS_ATTRIBUTES else []
+        scale_other_routes(results, kept, list(inputs.made.values()), parameters, scale)
         return replace_in_result(result, _copied)
     finally:
         for table, name, parameter in places:

@@ -68,7 +68,7 @@ class Watch(TorchFunctionMode):
         _mapped(result, self._note)
         return result
 
-    def finish(self, result: Any) -> Any:
+    def finish(self, result: Any, attributes: Collection[Tensor] = ()) -> Any:
         """Scales what is left: below the result, and below whatever the criterion has kept."""
         kept = [
             tensor for reference, _ in self.made.values() if (tensor := reference()) is not None
@@ -76,7 +76,7 @@ class Watch(TorchFunctionMode):
         results = tensors_in(result, in_objects=True)
         for tensor in kept:
             self._claim(tensor)
-        for tensor in kept:
+        for tensor in (*kept, *attributes):
             self.edges.check(tensor, self.ends)
         finished = {id(tensor): self.edges.finished(tensor, self.ends) for tensor in results}
         if all(finished[id(tensor)] is tensor for tensor in results):
