@@ -19,7 +19,7 @@ settings.load_profile("seeded")
 
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 NOT_ON_THE_EMULATOR = {"slow", "compiles", "unemulated"}
-KERNEL_TESTS = ("tests/lattice", "tests/logits", "tests/crf")
+KERNEL_TESTS = ("tests/lattice", "tests/direct", "tests/bilateral", "tests/logits", "tests/crf")
 
 # cuDNN would otherwise round float32 factors to 10 bits, and miss the oracles' tolerances.
 torch.backends.cudnn.allow_tf32 = False

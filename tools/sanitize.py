@@ -66,7 +66,7 @@ MEMORY = Sanitizer(
         "UBSAN_OPTIONS": "abort_on_error=1:print_stacktrace=1",
         "TORCHOPS_TEST_EFFORT": "10",
     },
-    ["lattice", "crf", "logits", "compat", "robustness"],
+    ["lattice", "direct", "bilateral", "crf", "logits", "compat", "robustness"],
     {},
 )
 RACES = Sanitizer(

@@ -1,14 +1,19 @@
 """A fast, differentiable permutohedral filter and fused losses for PyTorch."""
 
+import sys as _sys
+
 from torchops._info import __version__, info
 from torchops._public import publish as _publish
+from torchops.bilateral import _filter as _bilateral
+from torchops.bilateral._filter import BilateralFilter, bilateral_filter
+from torchops.bilateral._upsample import bilateral_upsample
 from torchops.crf._dense_crf import DenseCRF, dense_crf
 from torchops.crf._labels import logits_from_labels
 from torchops.crf._loss import DenseCRFLoss, dense_crf_loss
 from torchops.crf._mean_field import mean_field
 from torchops.criterion._scale_grad import ScaleGradFunction, scale_grad
 from torchops.criterion._scaled_criterion import ScaledCriterion
-from torchops.lattice._bilateral import BilateralFilter, bilateral_filter
+from torchops.direct._transform import gauss_transform
 from torchops.lattice._filter import (
     PermutohedralFilter,
     PermutohedralFunction,
@@ -40,9 +45,11 @@ __all__ = [
     "SoftmaxFunction",
     "__version__",
     "bilateral_filter",
+    "bilateral_upsample",
     "cross_entropy",
     "dense_crf",
     "dense_crf_loss",
+    "gauss_transform",
     "info",
     "linear_cross_entropy",
     "log_softmax",
@@ -54,3 +61,4 @@ __all__ = [
     "vocab_parallel_cross_entropy",
 ]
 _publish(globals())
+_sys.modules["torchops.lattice._bilateral"] = _bilateral  # The pickles of 0.2.0 name it.

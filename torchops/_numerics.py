@@ -12,6 +12,11 @@ def compute_dtype(*tensors: Tensor | None) -> torch.dtype:
     return torch.float32
 
 
+def widest_dtype(tensor: Tensor) -> torch.dtype:
+    """On its device."""
+    return torch.float32 if tensor.is_mps else torch.float64
+
+
 def as_dtype(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """`tensor.to(dtype)`, less the microseconds that it takes to do nothing."""
     return tensor if tensor.dtype == dtype else tensor.to(dtype)

@@ -43,7 +43,7 @@ class Sigma:
                 f"{self.name} is learned as {logarithm.numel()} value(s), so it cannot be set to "
                 f"{values.numel()}; give the constructor that many"
             )
-        logarithm.detach().copy_(values.squeeze())
+        logarithm.detach().copy_(values.reshape(() if values.numel() == 1 else logarithm.shape))
 
 
 class ModuleWithSigmas(nn.Module):

@@ -1,60 +1,81 @@
 // The fused mean field. torchops/crf/_operators.py declares it.
 #include "bindings/lattice_tensors.h"
+#include "bindings/window_tensors.h"
 #include "crf/mean_field.h"
 
 namespace torchops::crf {
 namespace {
 
-// Each list has an entry for each term.
-struct Terms : Named {
-  std::vector<Tensor> weights = next<std::vector<Tensor>>();
-  std::vector<Tensor> corners = next<std::vector<Tensor>>();
-  std::vector<Tensor> neighbors = next<std::vector<Tensor>>();
-  std::vector<Tensor> schedule = next<std::vector<Tensor>>();
+using Tensors = std::vector<Tensor>;
+
+// In these three, each list has an entry for each term.
+struct Couplings : Named {
+  Tensors sending = next<Tensors>();
+  Tensors receiving = next<Tensors>();
+  Tensors compatibility = next<Tensors>();
+
+  template <class T>
+  Coupling<T> read(size_t index, const MeanField<T>& problem, ScalarType type) const {
+    for (const Tensors* tensors : {&sending, &receiving, &compatibility}) {
+      require(tensors->at(index).scalar_type() == type && tensors->at(index).is_contiguous(),
+              "a term's tensors must be contiguous, and of the logits' type");
+    }
+    const int64_t factors = sending[index].numel();
+    const bool is_matrix = compatibility[index].dim() == 2;
+    const int64_t classes = problem.classes;
+    require((factors == problem.points || factors == problem.batch * problem.points) &&
+                receiving[index].numel() == factors &&
+                compatibility[index].numel() == (is_matrix ? classes * classes : classes),
+            "a term does not fit the logits");
+    return {pointer<const T>(sending[index]), pointer<const T>(receiving[index]),
+            factors == problem.points ? 0 : problem.points, pointer<const T>(compatibility[index]),
+            is_matrix};
+  }
+};
+
+struct LatticeTerms : Named {
+  Tensors weights = next<Tensors>();
+  Tensors corners = next<Tensors>();
+  Tensors neighbors = next<Tensors>();
+  Tensors schedule = next<Tensors>();
   std::vector<double> scale = next<std::vector<double>>();
-  std::vector<Tensor> sending = next<std::vector<Tensor>>();
-  std::vector<Tensor> receiving = next<std::vector<Tensor>>();
-  std::vector<Tensor> compatibility = next<std::vector<Tensor>>();
+  Couplings couplings = next<Couplings>();
+
+  template <class T>
+  Term<T> read(size_t index, const MeanField<T>& problem, ScalarType type) const {
+    const Tensor& own = weights.at(index);
+    const lattice::Topology topology =
+        lattice::topology_of(own, 0, corners.at(index), neighbors.at(index), schedule.at(index));
+    require(own.scalar_type() == type && own.is_contiguous() &&
+                topology.points[lattice::kPoints] == problem.points &&
+                (topology.items == 1 || topology.items == problem.batch),
+            "a term does not fit the logits");
+    return {couplings.read(index, problem, type), topology, pointer<const T>(own),
+            static_cast<T>(scale[index])};
+  }
+};
+
+struct GridTerms : Named {
+  Tensors guide = next<Tensors>();
+  Tensors scales = next<Tensors>();
+  Tensors mask = next<Tensors>();  // empty for none
+  Couplings couplings = next<Couplings>();
+
+  direct::WindowOf window(size_t index, const Tensor& logits) const {
+    const bool has_mask = mask.at(index).numel() > 0;
+    return {logits, guide[index], scales.at(index),
+            has_mask ? OptionalTensor(mask[index]) : std::nullopt};
+  }
 };
 
 struct Inputs : Named {
   Tensor logits = next<Tensor>();
   OptionalTensor initial = next<OptionalTensor>();
-  Terms terms = next<Terms>();
+  LatticeTerms lattices = next<LatticeTerms>();
+  GridTerms grids = next<GridTerms>();
   int64_t iterations = next<int64_t>();
   bool log = next<bool>();
 };
-
-template <class T>
-Term<T> read_term(const Terms& terms, size_t index, const MeanField<T>& problem, ScalarType type) {
-  const Tensor& weights = terms.weights.at(index);
-  const Tensor& sending = terms.sending.at(index);
-  const Tensor& receiving = terms.receiving.at(index);
-  const Tensor& compatibility = terms.compatibility.at(index);
-  for (const Tensor* tensor : {&weights, &sending, &receiving, &compatibility}) {
-    require(tensor->scalar_type() == type && tensor->is_contiguous(),
-            "a term's tensors must be contiguous, and of the logits' type");
-  }
-  const lattice::Topology topology = lattice::topology_of(
-      weights, 0, terms.corners.at(index), terms.neighbors.at(index), terms.schedule.at(index));
-  const int64_t factors = sending.numel();
-  const bool is_matrix = compatibility.dim() == 2;
-  const int64_t classes = problem.classes;
-  require(topology.points[lattice::kPoints] == problem.points &&
-              (topology.items == 1 || topology.items == problem.batch) &&
-              (factors == problem.points || factors == problem.batch * problem.points) &&
-              receiving.numel() == factors &&
-              compatibility.numel() == (is_matrix ? classes * classes : classes),
-          "a term does not fit the logits");
-  return {topology,
-          pointer<const T>(weights),
-          static_cast<T>(terms.scale[index]),
-          pointer<const T>(sending),
-          pointer<const T>(receiving),
-          factors == problem.points ? 0 : problem.points,
-          pointer<const T>(compatibility),
-          is_matrix};
-}
 
 Tensor crf_mean_field(Inputs& inputs) {
   const Tensor& logits = inputs.logits;
@@ -66,21 +87,29 @@ Tensor crf_mean_field(Inputs& inputs) {
   require(!initial || (shape_of(*initial) == shape_of(logits) && initial->is_contiguous() &&
                        initial->scalar_type() == logits.scalar_type()),
           "the initial Q must be like the logits");
-  require(!inputs.terms.scale.empty() && inputs.iterations >= 1,
+  require(inputs.lattices.scale.size() + inputs.grids.guide.size() >= 1 && inputs.iterations >= 1,
           "there must be at least one term and one iteration");
   const Tensor output = allocate(shape_of(logits), logits.scalar_type());
   visit_compute(float_dtype(logits), [&]<class T>() {
     MeanField<T> problem{logits.size(0),
                          static_cast<int>(logits.size(1)),
-                         lattice::point_count(logits),
+                         point_count(logits),
                          pointer<const T>(logits),
                          pointer<const T>(initial),
                          pointer<T>(output),
                          inputs.log,
                          inputs.iterations,
+                         {},
                          {}};
-    for (size_t term = 0; term < inputs.terms.scale.size(); ++term) {
-      problem.terms.push_back(read_term(inputs.terms, term, problem, logits.scalar_type()));
+    const ScalarType type = logits.scalar_type();
+    for (size_t term = 0; term < inputs.lattices.scale.size(); ++term) {
+      problem.terms.push_back(inputs.lattices.read(term, problem, type));
+    }
+    std::vector<direct::WindowOf> windows;
+    for (size_t term = 0; term < inputs.grids.guide.size(); ++term) {
+      windows.push_back(inputs.grids.window(term, logits));
+      problem.grid_terms.push_back(
+          {inputs.grids.couplings.read(term, problem, type), windows.back().view<T>()});
     }
     require(run(problem), "logits must not hold NaN or +inf, nor -inf in every class of a point");
   });

@@ -174,30 +174,38 @@ struct BackwardInputs : Named {
   Route route = next<Route>();
   bool normalize = next<bool>();
   bool channels_last = next<bool>();
+  bool smooth = next<bool>();
+  int64_t fixed_axes = next<int64_t>();
   bool for_data = next<bool>();
   bool for_source = next<bool>();
   bool for_target = next<bool>();
+  bool for_stretch = next<bool>();
 };
 
 // Gradients that are not asked for have no channels. Without queries, the source's holds both.
-std::tuple<Tensor, Tensor, Tensor> lattice_backward(BackwardInputs& inputs) {
+std::tuple<Tensor, Tensor, Tensor, Tensor> lattice_backward(BackwardInputs& inputs) {
   const Tensor& cotangent = inputs.cotangent;
   const OptionalTensor& data = inputs.data;
   Route& route = inputs.route;
   const Tensor& source_weights = route.source_weights;
   const Tensor& target_weights = route.target_weights;
   const OnDeviceOf device(cotangent);
-  std::tuple<Tensor, Tensor, Tensor> results;
+  std::tuple<Tensor, Tensor, Tensor, Tensor> results;
   visit_compute(float_dtype(cotangent), [&]<class T>() {
     Filter<T> filter = route.filter<T>(cotangent, inputs.normalize);
     check_lies_on(cotangent, target_weights, cotangent);
     if (data) check_lies_on(*data, source_weights, cotangent);
+    require(!data || data->scalar_type() == cotangent.scalar_type(), "the dtypes do not match");
     const int64_t items = filter.topology.items;
     const int64_t channels = cotangent.size(1);
     const int dims = filter.topology.dims;
-    require(!(inputs.for_source || inputs.for_target) ||
-                (data && inputs.tables.numel() == filter.kept_size(channels)),
+    const bool reads_tables = inputs.normalize || !inputs.smooth;
+    require(!(inputs.for_source || inputs.for_target || inputs.for_stretch) ||
+                (data && (!reads_tables || inputs.tables.numel() == filter.kept_size(channels))),
             "position gradients need the data, and the tables that the forward pass keeps");
+    require(inputs.fixed_axes >= 0 && inputs.fixed_axes <= dims &&
+                (inputs.smooth || !inputs.for_stretch),
+            "only a smooth gradient has a stretch, and at most D fixed axes");
     require(inputs.gain.numel() == inputs.normalize * items * point_count(target_weights) &&
                 inputs.source_ranks.numel() == items * dims * point_count(source_weights) &&
                 inputs.target_ranks.numel() == items * dims * point_count(target_weights),
@@ -213,19 +221,23 @@ std::tuple<Tensor, Tensor, Tensor> lattice_backward(BackwardInputs& inputs) {
         allocate(shape_like(source_weights, items, inputs.for_source * dims), type);
     Tensor target_gradient =
         allocate(shape_like(target_weights, items, inputs.for_target * dims), type);
-    results = {data_gradient, source_gradient, target_gradient};
-    if (filter.groups == 0) {
+    Tensor second_moments = allocate({items, inputs.for_stretch * dims}, type);
+    results = {data_gradient, source_gradient, target_gradient, second_moments};
+    if (filter.groups == 0 || inputs.smooth) {
       torch::stable::zero_(source_gradient);
       torch::stable::zero_(target_gradient);
-      return;
+      torch::stable::zero_(second_moments);
     }
+    if (filter.groups == 0) return;
     const ChannelsOf data_output(data_gradient);
     T* source = inputs.for_source ? pointer<T>(source_gradient) : nullptr;
     T* target = inputs.for_target ? pointer<T>(target_gradient) : nullptr;
     filter.backward(
         ChannelsOf(cotangent).view, data ? ChannelsOf(*data).view : Channels{},
         pointer<const T>(inputs.tables), pointer<const T>(inputs.gain),
-        {inputs.for_data ? &data_output.view : nullptr, source, route.has_query ? target : source});
+        {inputs.for_data ? &data_output.view : nullptr, source, route.has_query ? target : source,
+         inputs.smooth, static_cast<int>(inputs.fixed_axes),
+         inputs.for_stretch ? pointer<T>(second_moments) : nullptr});
   });
   return results;
 }

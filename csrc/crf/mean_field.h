@@ -3,21 +3,45 @@
 
 #include <vector>
 
+#include "direct/window.h"
 #include "lattice/kernels.h"
 
 namespace torchops::crf {
 
-// Adds compatibility @ (receiving * K(sending * Q)) to the logits, with K a lattice's filter.
+// A term adds compatibility @ (receiving * K(sending * Q)) to the logits.
 template <class T>
-struct Term {
-  lattice::Topology topology;  // of one item, or of the whole batch
-  const T* weights;
-  T scale;
+struct Coupling {
   const T* sending;        // (batch, points)
   const T* receiving;      // (batch, points)
   int64_t factor_stride;   // from one batch item's factors to the next: 0 if they share them
   const T* compatibility;  // (classes, classes), or its diagonal
   bool is_matrix;
+};
+
+// One whose K is a lattice's filter.
+template <class T>
+struct Term : Coupling<T> {
+  lattice::Topology topology;  // of one item, or of the whole batch
+  const T* weights;
+  T scale;
+};
+
+// One whose K is a direct sum over the grid.
+template <class T>
+struct GridTerm : Coupling<T> {
+  direct::Window<T> window;
+
+  bool is_separable() const { return window.guide.count == 0; }
+
+  // K(sending * Q). Both are (batch, classes, points).
+  void filter(const T* probabilities, int classes, T* filtered) const {
+    const direct::PerItem<T> factors{this->sending, this->factor_stride};
+    if (is_separable())
+      return direct::separable_sum<T>(window, {probabilities, filtered, classes, factors});
+    const int64_t points = window.grid.points;
+    direct::window_sum<T>(window, {planes_of(probabilities, classes, points),
+                                   planes_of(filtered, classes, points), false, nullptr, factors});
+  }
 };
 
 // The arrays are (batch, classes, points).
@@ -32,6 +56,7 @@ struct MeanField {
   bool log;  // whether the output is log Q
   int64_t iterations;
   std::vector<Term<T>> terms;
+  std::vector<GridTerm<T>> grid_terms;
 };
 
 // Returns false, with no output, if a point's logits have no softmax: a NaN, +inf, or only -inf.

@@ -29,6 +29,10 @@ struct Filter {
     const Channels* data;
     T* source_positions;
     T* target_positions;
+    // Smooth gradients are added to their arrays, but for the first `fixed_axes`.
+    bool smooth = false;
+    int fixed_axes = 0;
+    T* second_moments = nullptr;  // (items, D), as moments.h defines them
   };
 
   // Position gradients need `data` and `kept`.

@@ -8,29 +8,13 @@
 #include <cmath>
 #include <functional>
 
-#include "common/dtype.h"
+#include "common/channels.h"
 #include "lattice/simplex.h"
 
 namespace torchops::lattice {
 
 constexpr int kPoints = 0;
 constexpr int kQueries = 1;
-
-// A (batch, count, points) array in the user's own layout and dtype. Strides count elements.
-struct Channels {
-  void* data;
-  DType dtype;
-  int count;
-  int64_t batch_stride;
-  int64_t channel_stride;
-  int64_t point_stride;
-
-  template <class Stored>
-  TORCHOPS_INLINE Stored* at(int64_t batch, int64_t channel, int64_t point) const {
-    return static_cast<Stored*>(data) + batch * batch_stride + channel * channel_stride +
-           point * point_stride;
-  }
-};
 
 // Which vertices exist and how they connect. Vertices are numbered from 1, and row 0 of a table
 // holds zeros: it stands for a missing neighbour, and for the corners of a masked point.
@@ -178,13 +162,6 @@ struct WeightGradient {
 template <class T>
 void weight_gradient(const Topology& topology, const Side<T>& side, const PointRows<T>& rows,
                      const Table<T>& table, const WeightGradient<T>& gradient);
-
-// Where no point is in reach, the normalised result is 0. No epsilon: normalisers can be tiny.
-template <class T>
-TORCHOPS_INLINE T reciprocal_or_zero(T normalizer) {
-  constexpr T kSmallestNormal = sizeof(T) == 4 ? 0x1p-126 : 0x1p-1022;
-  return normalizer >= kSmallestNormal ? 1 / normalizer : 0;
-}
 
 // The factors that make one step of the blur as wide as a unit Gaussian.
 template <class T>

@@ -46,7 +46,7 @@ T* scratch(int64_t count) {
   return buffers.emplace_back(count).data();
 }
 
-lattice::Channels channels(const char* name, DType type, int count, bool is_last) {
+Channels channels(const char* name, DType type, int count, bool is_last) {
   const int64_t points = whole("points");
   return {array(name), type, count, count * points, is_last ? 1 : points, is_last ? count : 1};
 }
@@ -76,7 +76,7 @@ void filter() {
   T* kept = scratch<T>(filter.kept_size(whole("channels")));
   T* gain = filter.normalize ? scratch<T>(whole("batch") * whole("points")) : nullptr;
   filter.forward(values("data"), values("output"), kept, gain);
-  const lattice::Channels grad_data = values("grad_data");
+  const Channels grad_data = values("grad_data");
   T* grad_pos = array<T>("grad_pos");
   filter.backward(values("upstream"), values("data"), kept, gain, {&grad_data, grad_pos, grad_pos});
 }

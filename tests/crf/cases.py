@@ -37,7 +37,7 @@ CASES = [
     Case(
         "dense-crf",
         dense_crf,
-        lambda: random((1, 3, 2, 3), (1, 1, 2, 3), (3, 3))() + numbers(2.5, 1.5, 0.75, 1.25),
+        lambda: random((1, 3, 2, 3), (1, 1, 2, 3), (3, 3))() + numbers(1.5, 1.5, 0.75, 1.0),
     ),
     Case("mean-field-binary-masked", binary_mean_field, random((2, 1, 5), (2, 2, 5), (2,))),
     Case(

@@ -121,7 +121,9 @@ def test_a_matrix_weight_takes_no_more_memory_than_a_matrix(device):
 
 def test_the_compatibility_mixes_a_matrix_weight_in_full_precision(device):
     weight, mixing = torch.randn(2, 4, 4)
-    crf = torchops.DenseCRF(4, iterations=2, weight=weight, smooth_weight=0).to(device)
+    crf = torchops.DenseCRF(4, iterations=2, weight=weight, smooth_weight=0, method="lattice").to(
+        device
+    )
     crf.compatibility.detach().copy_(mixing)
     logits, image = torch.randn(1, 4, 30, device=device), torch.zeros(1, 1, 30, device=device)
     kernel = lattice_matrix(image_positions(image, 67, 3))

@@ -8,6 +8,7 @@ from torch.utils.data import DataLoader
 
 import torchops
 from tests.crf.oracles import gaussian_matrix, image_positions, lattice_matrix, matrix_mean_field
+from tests.direct.oracles import window_matrix, with_gradients
 from tests.lattice.oracles import pixel_grid
 from torchops.crf import Term, infer
 from torchops.lattice import build_lattice
@@ -64,18 +65,21 @@ def test_a_given_start_and_unequal_factors(device, classes):
 
 
 @pytest.mark.parametrize("shape", [(20, 24), (6, 8, 10)])
-def test_dense_crf_is_close_to_the_true_gaussians(device, shape):
+@pytest.mark.parametrize(("method", "tolerance"), [("lattice", 0.005), ("auto", 1e-4)])
+def test_dense_crf_is_close_to_the_true_gaussians(device, shape, method, tolerance):
     # Drawn on the CPU: the bounds are for these numbers, and a GPU would draw others.
     image = ((pixel_grid(*shape)[:, -1:] > 4) * 100 + torch.randint(8, (2, 1, *shape))).to(device)
     logits = torch.randn(2, 3, *shape).to(device)
     options = {"sigma_spatial": 6.0, "sigma_color": 10.0, "weight": 2.0, "smooth_weight": 1.0}
-    actual = torchops.dense_crf(logits, image, iterations=5, smooth_sigma=2.0, **options)
+    actual = torchops.dense_crf(
+        logits, image, iterations=5, smooth_sigma=2.0, method=method, **options
+    )
     terms = [
         (gaussian_matrix(image_positions(image, 6, 10)), 2.0),
         (gaussian_matrix(image_positions(image[:, :0], 2, 1)), 1.0),
     ]
     expected = matrix_mean_field(logits, terms, 5).exp()
-    assert (actual.exp() - expected).abs().mean() < 0.005
+    assert (actual.exp() - expected).abs().mean() < tolerance
     assert (logits.softmax(1) - expected).abs().mean() > 0.02
 
 
@@ -89,18 +93,86 @@ def test_the_defaults_and_the_spacing(device):
     expected = matrix_mean_field(
         logits, [(lattice_matrix(appearance), 4), (lattice_matrix(grid), 3)], 10
     )
-    assert_close(torchops.dense_crf(logits, image, spacing=(4, 0.5, 1)), expected)
+    assert_close(torchops.dense_crf(logits, image, spacing=(4, 0.5, 1), method="lattice"), expected)
+    terms = [
+        (window_matrix(image, 67, 3, (4, 0.5, 1)), 4),
+        (window_matrix(image[:, :0], 1, 1, (4, 0.5, 1)), 3),
+    ]
+    assert_close(
+        torchops.dense_crf(logits, image, spacing=(4, 0.5, 1)), matrix_mean_field(logits, terms, 10)
+    )
+
+
+@pytest.mark.parametrize("classes", [3, 37])
+@pytest.mark.parametrize(
+    "axes", [1, pytest.param(2, marks=pytest.mark.sanitize)], ids=["diagonal", "matrix"]
+)
+def test_direct_terms_with_a_mask_and_sigmas_by_item(device, classes, axes):
+    logits, image = (torch.randn(2, count, 7, 19, device=device) for count in (classes, 2))
+    mask = (torch.arange(19, device=device) < 15).expand(2, 7, 19)
+    weights = torch.randn(2, *[classes] * axes, device=device)
+    sigmas = torch.rand(3, 2, 1, device=device) + 0.6
+
+    def ours(logits, sigmas):
+        names = ["sigma_spatial", "sigma_color", "smooth_sigma", "weight", "smooth_weight"]
+        options = dict(zip(names, [*sigmas, *weights], strict=True))
+        return torchops.dense_crf(logits, image, iterations=2, mask=mask, **options)[..., :15]
+
+    def by_matrices(logits, sigmas):
+        kernels = (
+            window_matrix(image[..., :15], *sigmas[:2]),
+            window_matrix(image[:, :0, :, :15], sigmas[2], 1),
+        )
+        return matrix_mean_field(
+            logits[..., :15], list(zip(kernels, weights, strict=True)), 2
+        ).float()
+
+    expected = with_gradients(by_matrices, [logits, sigmas])
+    assert_close(ours(logits, sigmas), expected[0], **TOLERANCES[torch.float32])
+    assert_close(with_gradients(ours, [logits, sigmas]), expected, **TOLERANCES[torch.float32])
+
+
+@pytest.mark.unemulated
+@pytest.mark.parametrize("function", [torchops.dense_crf, torchops.dense_crf_loss])
+def test_each_item_of_a_batch_takes_its_own_method(device, function):
+    logits, image = (
+        torch.randn(2, 3, 60, 70, device=device),
+        torch.randint(40, (2, 3, 60, 70), device=device).byte(),
+    )
+    sigmas = logits.new_tensor([[2.0], [30.0]])
+    apart = [
+        function(logits[i, None], image[i, None], sigma_spatial=sigmas[i].item()) for i in range(2)
+    ]
+    expected = torch.cat(apart) if function is torchops.dense_crf else sum(apart) / 2
+    for actual in both_paths(lambda x: function(x, image, sigma_spatial=sigmas), logits):
+        assert_close(actual, expected, **TOLERANCES[torch.float32])
+
+
+def test_a_wide_integer_image_is_not_rounded(device):
+    logits, image = (
+        torch.randn(1, 3, 40, device=device),
+        torch.randint(9, (1, 1, 40), device=device),
+    )
+    expected = torchops.dense_crf(logits, image.byte())
+    assert_close(
+        torchops.dense_crf(logits, image + 2**30, sigma_color=3),
+        expected,
+        **TOLERANCES[torch.float32],
+    )
 
 
 # Several tiles with spill rows, a lattice per item and a shared one, and both parities of D.
 @pytest.mark.unemulated
 @pytest.mark.parametrize("masked", [False, True])
-def test_the_fused_kernel_equals_the_differentiable_path(device, masked):
+@pytest.mark.parametrize("method", ["auto", "lattice"])
+def test_the_fused_kernel_equals_the_differentiable_path(device, masked, method):
     image = torch.randint(40, (2, 3, 70, 61), device=device).byte()
     mask = torch.rand(2, 70, 61, device=device) > 0.2 if masked else None
     logits = torch.randn(2, 35, 70, 61, device=device).double()
     assert_close(
-        *both_paths(lambda x: torchops.dense_crf(x, image, iterations=3, mask=mask), logits)
+        *both_paths(
+            lambda x: torchops.dense_crf(x, image, iterations=3, mask=mask, method=method), logits
+        )
     )
 
 
@@ -156,10 +228,11 @@ def test_the_layout_of_the_mask_does_not_reach_the_result(device, layout):
 
 
 @pytest.mark.parametrize("shape", [(0, 3, 4, 5), (2, 3, 0, 5), (1, 3, 1, 1)])
-def test_empty_and_tiny_inputs(device, shape):
+@pytest.mark.parametrize("method", ["auto", "lattice"])
+def test_empty_and_tiny_inputs(device, shape, method):
     image = torch.zeros(shape, dtype=torch.uint8, device=device)
     logits = torch.zeros(shape, device=device)
-    for actual in both_paths(lambda x: torchops.dense_crf(x, image), logits):
+    for actual in both_paths(lambda x: torchops.dense_crf(x, image, method=method), logits):
         assert_close(actual, logits - math.log(3))
 
 
@@ -207,16 +280,19 @@ MISTAKES = [
     ({"smooth_weight": torch.ones(4, 3)}, ValueError, "smooth_weight must be a number"),
     ({"weight": math.nan}, ValueError, "weight must be finite"),
     ({"weight": "4"}, TypeError, "weight must be a number"),
+    ({"method": "window"}, ValueError, "method must be 'auto' or 'direct' or 'lattice'"),
+    ({"pos_grad": None}, ValueError, "pos_grad must be"),
     ({"iterations": -1}, ValueError, "iterations must be at least 0"),
     ({"iterations": 2.0}, TypeError, "iterations must be an integer"),
 ]
 
 
 @pytest.mark.parametrize(("changes", "error", "message"), MISTAKES)
-def test_mistakes_are_named(changes, error, message):
+@pytest.mark.parametrize("method", ["auto", "lattice"])
+def test_mistakes_are_named(changes, error, message, method):
     arguments = {"logits": torch.ones(1, 4, 8, 9), "image": torch.ones(1, 3, 8, 9).byte()}
     with pytest.raises(error, match=message):
-        torchops.dense_crf(**arguments | changes)
+        torchops.dense_crf(**arguments | {"method": method} | changes)
 
 
 def test_mistaken_terms_are_named():
@@ -253,11 +329,10 @@ def test_the_module_starts_as_the_function(device, learnable, weight):
 
 
 @pytest.mark.compiles
-def test_inference_compiles(device):
-    logits, image = (
-        torch.randn(2, 3, 6, 7, device=device),
-        torch.randint(9, (2, 3, 6, 7), device=device).byte(),
-    )
+@pytest.mark.parametrize("side", [6, 50])
+def test_inference_compiles(device, side):
+    logits = torch.randn(2, 3, side, side, device=device)
+    image = torch.randint(9, logits.shape, device=device).byte()
     module = torchops.DenseCRF(3, iterations=2).to(device)
     compiled = torch.compile(module, fullgraph=True, backend="aot_eager")
     with torch.no_grad():

@@ -8,6 +8,7 @@ from torch.testing import assert_close
 
 import torchops
 from tests.crf.oracles import gaussian_matrix, image_positions, lattice_matrix, matrix_loss
+from tests.direct.oracles import window_matrix
 
 
 def smooth_scene(device, size):
@@ -16,12 +17,15 @@ def smooth_scene(device, size):
     return logits * 3, (colors * 20 + 128).byte()
 
 
-def test_it_follows_its_definition(device):
+@pytest.mark.parametrize("method", ["auto", "lattice"])
+def test_it_follows_its_definition(device, method):
     logits, image = smooth_scene(device, 20)
-    actual = torchops.dense_crf_loss(logits.double(), image, sigma_spatial=6)
     pos = image_positions(image, 6, 15)
-    assert_close(actual, matrix_loss(logits, lattice_matrix(pos)))
-    assert_close(actual, matrix_loss(logits, gaussian_matrix(pos)), rtol=0.06, atol=0)
+    kernel = lattice_matrix(pos) if method == "lattice" else window_matrix(image, 6, 15)
+    actual = torchops.dense_crf_loss(logits.double(), image, sigma_spatial=6, method=method)
+    assert_close(actual, matrix_loss(logits, kernel))
+    tolerance = 0.06 if method == "lattice" else 0.005
+    assert_close(actual, matrix_loss(logits, gaussian_matrix(pos)), rtol=tolerance, atol=0)
 
 
 def test_its_range(device):

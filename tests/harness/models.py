@@ -80,6 +80,14 @@ CALLS = {
     "PermutohedralFunction": [lambda s, i, y: torchops.PermutohedralFunction.apply(s, i, False)[0]],
     "Lattice": [lambda s, i, y: torchops.Lattice(i).filter(s, True, transpose=True)],
     "mxnet.permutohedral": [lambda s, i, y: sum(mxnet.permutohedral(s, i, return_norm=True))],
+    "gauss_transform": [
+        lambda s, i, y: torchops.gauss_transform(s, i, True, mask=y != 1, query=i[:1, :, 1:] * 40)
+    ],
+    "bilateral_upsample": [
+        lambda s, i, y: torchops.bilateral_upsample(
+            s, torch.cat([i, i, i], 3), sigma_spatial=2, sigma_color=0.5, mask=y != 1
+        )
+    ],
     "bilateral_filter": [
         lambda s, i, y: torchops.bilateral_filter(s, sigma_spatial=(2, 3), sigma_color=1.5)
     ],

@@ -30,14 +30,6 @@ def transposed(data, pos, query):
     return torchops.Lattice(pos, query=query).filter(data, True, transpose=True)
 
 
-def bilateral(image, sigma_spatial, sigma_color):
-    return torchops.bilateral_filter(image, sigma_spatial=sigma_spatial, sigma_color=sigma_color)
-
-
-def bilateral_inputs():
-    return [*random((1, 2, 3, 4))(), torch.tensor([1.5, 2.0]).double(), torch.tensor(1.25).double()]
-
-
 CASES = [
     Case("filter", torchops.permutohedral_filter, random((2, 2, 6), (2, 3, 6))),
     Case("filter-normalized-shared", normalized, random((2, 2, 7), (1, 2, 7))),
@@ -49,5 +41,4 @@ CASES = [
         lambda data, pos: torchops.PermutohedralFunction.apply(data, pos, True)[0],
         random((1, 2, 7), (1, 2, 7)),
     ),
-    Case("bilateral", bilateral, bilateral_inputs),
 ]

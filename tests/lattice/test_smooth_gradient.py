@@ -5,7 +5,8 @@ import torch
 from torch.testing import assert_close
 
 import torchops
-from tests.lattice.oracles import gaussian_filter, relative_error
+from tests.direct.oracles import squared_distances
+from tests.lattice.oracles import gaussian_filter, plain_filter, relative_error
 
 
 def smooth_filter(data, pos, normalize=False, query=None):
@@ -58,19 +59,44 @@ def test_float32_data_far_from_the_origin(device):
     assert relative_error(actual, expected) < 1e-4
 
 
-def test_higher_derivatives_raise(device):
+def test_second_derivatives_follow_the_gaussians(device):
     data, pos, _ = cloud(device)
 
-    def loss(pos):
-        return smooth_filter(data, pos).sum()
+    def loss_of(function):
+        return lambda scales: function(data, pos * scales.view(2, 1)).square().sum()
 
-    (gradient,) = torch.autograd.grad(loss(pos), pos, create_graph=True)
-    with pytest.raises(NotImplementedError, match="first derivatives only"):
-        torch.autograd.grad(gradient.square().sum(), pos)
-    with pytest.raises(NotImplementedError, match="first derivatives only"):
-        torch.func.jvp(torch.func.grad(loss), (pos,), (pos,))
-    with pytest.raises(NotImplementedError, match="first derivatives only"):
-        torch.func.grad(lambda pos: torch.func.jvp(loss, (pos,), (pos,))[1])(pos)
+    scales = pos.new_ones(2)
+    actual = torch.autograd.functional.hessian(loss_of(smooth_filter), scales)
+    expected = torch.autograd.functional.hessian(loss_of(gaussian_filter), scales)
+    assert relative_error(actual, expected) < 0.2
+    assert_close(torch.func.hessian(loss_of(smooth_filter))(scales), actual)
+    assert_close(torch.func.jacrev(torch.func.jacfwd(loss_of(smooth_filter)))(scales), actual)
+
+
+# Around the four channels of a field and the 32 of a panel, and around the axes of one row.
+@pytest.mark.parametrize(("channels", "dims"), [(1, 1), (3, 3), (4, 5), (7, 7), (33, 2), (2, 9)])
+@pytest.mark.parametrize("normalize", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_the_kernels_give_the_formula(device, channels, dims, normalize, dtype):
+    data, pos, query = (
+        torch.randn(shape, device=device, dtype=dtype).requires_grad_()
+        for shape in ((2, channels, 60), (1, dims, 60), (1, dims, 25))
+    )
+    mask, cotangent = torch.rand(1, 60, device=device) > 0.2, torch.randn(2, channels, 25).to(data)
+    options = {"mask": mask, "query": query / 2}
+    output = torchops.permutohedral_filter(data, pos / 2, normalize, pos_grad="smooth", **options)
+    actual = torch.autograd.grad(output, (data, pos, query), cotangent)
+
+    identity = torch.eye(60, device=device)[None]
+    matrix = plain_filter(identity, pos.detach() / 2, mask=mask, query=query.detach() / 2).mT
+    exponents = -squared_distances(query / 2, pos / 2) / 2
+    matrix = matrix * (exponents - exponents.detach()).exp()
+    matrix = matrix / matrix.sum(2, keepdim=True).clamp(min=1e-300) if normalize else matrix
+    expected = torch.autograd.grad(
+        data.double() @ matrix.mT, (data, pos, query), cotangent.double()
+    )
+    for one, other in zip(actual, expected, strict=True):
+        assert relative_error(one, other) < (1e-4 if dtype == torch.float32 else 1e-10)
 
 
 @pytest.mark.compiles

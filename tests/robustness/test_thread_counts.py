@@ -18,7 +18,7 @@ def set_torch_threads():
     torch.set_num_threads(before)
 
 
-@pytest.mark.parametrize("use", ["shared", "queries", "crf"])
+@pytest.mark.parametrize("use", ["shared", "queries", "crf", "sigmas"])
 def test_tables_beyond_the_cache_on_any_number_of_threads(use, set_torch_threads):
     """There each thread blurs a segment of its own, without waiting for the others."""
     image, data = torch.rand(1, 2, 600, 40), torch.randn(2, 24, 600, 40, requires_grad=True)
@@ -28,7 +28,12 @@ def test_tables_beyond_the_cache_on_any_number_of_threads(use, set_torch_threads
     def run():
         if use == "crf":
             options = {"iterations": 2, "sigma_spatial": 1, "sigma_color": 0.25}
-            return torchops.dense_crf(data.detach(), image, **options)
+            return torchops.dense_crf(data.detach(), image, **options, method="lattice")
+        if use == "sigmas":
+            sigmas = torch.tensor([1, 0.25], dtype=torch.float64, requires_grad=True)
+            options = {"sigma_spatial": sigmas[0], "sigma_color": sigmas[1], "method": "lattice"}
+            output = torchops.bilateral_filter(data.detach()[:, :2].double(), image, **options)
+            return torch.autograd.grad(output, sigmas, output.detach())
         extra = {"query": pos[:, :, ::2] + 0.3} if use == "queries" else {}
         output = torchops.permutohedral_filter(data, pos, True, **extra)
         return output, torch.autograd.grad(output, data, output.detach())

@@ -11,6 +11,7 @@ class Workloads:
 
     NAMES = (
         *("filter", "shared_lattice", "hashed_lattice", "strided_filter"),
+        *("window", "smooth_lattice", "transform", "upsample"),
         *("fused_crf", "trained_crf", "crf_loss"),
         *("softmax_rows", "softmax_planes", "loss_rows", "loss_planes", "strided_loss"),
     )
@@ -52,6 +53,22 @@ class Workloads:
         mask = axes_reversed(self.plane_labels > 0)
         return [torchops.permutohedral_filter(self.planes.mT, self.image.mT, mask=mask)]
 
+    def window(self):
+        return self._bilateral("direct")
+
+    def smooth_lattice(self):
+        return self._bilateral("lattice")
+
+    def transform(self):
+        def call(data, pos, query):
+            return torchops.gauss_transform(data, pos, True, query=query)
+
+        return self._with_gradients(call, self.planes, self.image * 60, self.image[..., :9] * 90)
+
+    def upsample(self):
+        coarse = self.planes[..., ::4, ::4]
+        return [torchops.bilateral_upsample(coarse, self.image, sigma_spatial=2, sigma_color=0.5)]
+
     def fused_crf(self):
         return [self._crf(self.planes)]
 
@@ -78,6 +95,15 @@ class Workloads:
 
     def strided_loss(self):
         return self._loss(with_gaps(self.planes), self.planes.half().mT)
+
+    def _bilateral(self, method):
+        def call(data, guide, sigmas):
+            options = {"sigma_spatial": sigmas[0], "sigma_color": sigmas[1], "method": method}
+            return torchops.bilateral_filter(data, guide, **options)
+
+        return self._with_gradients(
+            call, self.planes, self.image, self.image.new_tensor([1.1, 0.3])
+        )
 
     def _crf(self, logits):
         return torchops.dense_crf(logits, self.image, iterations=2, sigma_color=0.2)

@@ -38,6 +38,8 @@ def test_a_stored_module(version, name, form):
     else:
         module = MODULES[name][0]().double()
         module.load_state_dict(stored["state_dict"])
+        if version == "0.2.0" and hasattr(module, "method"):
+            module.method, module.pos_grad = "lattice", "exact"  # as the changelog says
     assert type(module).__name__ in repr(module)
     assert_close(module.state_dict(), stored["state_dict"], rtol=0, atol=0)
     actual = behaviour(module, name, RELEASES[version]["inputs"])

@@ -84,6 +84,22 @@ def is_concrete(tensor: Tensor) -> bool:
     return has_plain_sizes(tensor) and not is_fx_traced()
 
 
+def is_readable(tensor: Tensor) -> bool:
+    """`is_concrete`, for one that needs no gradient: of the transforms, only vmap hides those."""
+    if is_recorded() or is_fx_traced() or type(tensor) is not Tensor or tensor.is_meta:
+        return False
+    return all(transform in ("Grad", "Jvp") for transform in private.transforms())
+
+
+def is_constant(number: Any) -> bool:
+    """Whether a size or a float is the same in every run of the graph, if any, that is recorded."""
+    if not is_compiled():
+        return isinstance(number, (int, float))
+    from torch.fx.experimental.symbolic_shapes import has_static_value
+
+    return has_static_value(number)
+
+
 def autocasts(tensor: Tensor) -> bool:
     """Whether autocast is on for the tensor's device."""
     device = "cpu" if tensor.is_cpu else "cuda" if tensor.is_cuda else tensor.device.type

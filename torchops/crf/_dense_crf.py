@@ -11,19 +11,18 @@ from torchops._harness.subclasses import call_on_subclasses, has_subclass
 from torchops._numerics import compute_dtype
 from torchops._scales import Scales
 from torchops._sigmas import (
-    ModuleWithSigmas,
     Sigma,
     check_initial_value,
     describe,
     keep_as_given,
     register_sigma,
 )
+from torchops.bilateral import ModuleWithMethod, Sigmas, check_guide, check_method, guided_kernels
 from torchops.crf._compatibility import Compatibility, checked_compatibility
 from torchops.crf._image import checked_image, color_sigma
 from torchops.crf._iterations import checked_iterations
 from torchops.crf._logits import check_logits
 from torchops.crf._mean_field import refine
-from torchops.lattice import check_guide, guided_lattice
 
 _UINT8_SIGMA_COLOR = 3.0
 
@@ -40,11 +39,14 @@ def dense_crf(
     smooth_weight: Compatibility = 3.0,
     spacing: Scales | None = None,
     mask: Tensor | None = None,
+    method: str = "auto",
+    pos_grad: str = "smooth",
 ) -> Tensor:
     """Refines a segmentation so that it follows the image's edges. The defaults are DeepLab's.
 
     It is :func:`mean_field` with two terms: appearance, over position and colour, and smoothness,
-    over position alone. Sigmas and weights may be tensors, which receive gradients.
+    over position alone. Sigmas and weights may be tensors, which receive gradients, and a sigma
+    may differ by batch item, as in :func:`bilateral_filter`.
 
     Args:
         logits: ``(B, C, *S)``. One channel is a binary logit. ``-inf`` forbids a class at a point.
@@ -59,6 +61,8 @@ def dense_crf(
         smooth_weight: Its strength, like ``weight``.
         spacing: The voxel size per axis.
         mask: bool ``(B, *S)``. A False point sends and receives no message.
+        method, pos_grad: As in :func:`bilateral_filter`. Summed directly, the smoothness term is a
+            separable convolution, which ``"auto"`` takes up to a sigma of hundreds of pixels.
 
     Returns:
         Log-probabilities, or a binary logit, with the shape, dtype and layout of ``logits``.
@@ -81,12 +85,16 @@ def dense_crf(
     sigma_color = color_sigma(sigma_color, image, _UINT8_SIGMA_COLOR)
     appearance_weight = checked_compatibility("weight", weight, logits.shape[1])
     smoothness_weight = checked_compatibility("smooth_weight", smooth_weight, logits.shape[1])
-    appearance = guided_lattice("image", guide, sigma_spatial, sigma_color, spacing, mask)
-    no_channels = guide.new_empty((1, 0, *guide.shape[2:]))
-    smoothness = guided_lattice(
-        "image", no_channels, smooth_sigma, 1.0, spacing, mask, spatial_name="smooth_sigma"
+    check_method(method, pos_grad)
+    options = mask, logits.shape[0], method, pos_grad
+    appearance = guided_kernels(
+        "image", guide, Sigmas(sigma_spatial, sigma_color, spacing), *options
     )
-    terms = [(smoothness, smoothness_weight), (appearance, appearance_weight)]
+    no_channels = guide.new_empty((1, 0, *guide.shape[2:]))
+    smooth_sigmas = Sigmas(smooth_sigma, 1.0, spacing, "smooth_sigma")
+    smoothness = guided_kernels("image", no_channels, smooth_sigmas, *options)
+    terms = [(kernel, smoothness_weight) for kernel in smoothness]
+    terms += [(kernel, appearance_weight) for kernel in appearance]
     return refine(logits, terms, iterations, mask)
 
 
@@ -99,7 +107,7 @@ def _product(left: Tensor, right: Tensor) -> Tensor:
         return left.to(dtype) @ right.to(dtype)
 
 
-class DenseCRF(ModuleWithSigmas):
+class DenseCRF(ModuleWithMethod):
     """:func:`dense_crf` as a layer, as in CRF-as-RNN. It starts out equal to the function.
 
     It takes that function's options, and ``forward(logits, image, *, spacing=None, mask=None)`` has
@@ -138,8 +146,10 @@ class DenseCRF(ModuleWithSigmas):
         weight: Compatibility = 4.0,
         smooth_sigma: Scales = 1.0,
         smooth_weight: Compatibility = 3.0,
+        method: str = "auto",
+        pos_grad: str = "smooth",
     ) -> None:
-        super().__init__()
+        super().__init__(method, pos_grad)
         check_flag("learnable", learnable)
         self.num_classes = check_count("num_classes", num_classes, 1)
         self.learnable = bool(learnable)
@@ -204,10 +214,12 @@ class DenseCRF(ModuleWithSigmas):
             smooth_weight=self._mixed(self.smooth_weight),
             spacing=spacing,
             mask=mask,
+            method=self.method,
+            pos_grad=self.pos_grad,
         )
 
     def extra_repr(self) -> str:
         names = ("sigma_spatial", "sigma_color", "weight", "smooth_sigma", "smooth_weight")
         values = ", ".join(f"{name}={describe(getattr(self, name))}" for name in names)
         options = f"learnable={self.learnable}, iterations={self.iterations}"
-        return f"{self.num_classes}, {options}, {values}"
+        return f"{self.num_classes}, {options}, {values}, {self.method_repr()}"

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from torchops._scales import Scales
+from torchops.bilateral import check_guide, float_guide
 from torchops.crf._logits import check_logits
-from torchops.lattice import check_guide, float_guide
 
 
 def checked_image(logits: Tensor, image: Tensor, mask: Tensor | None) -> Tensor:

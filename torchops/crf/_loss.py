@@ -9,16 +9,11 @@ from torchops._harness import modes
 from torchops._harness.subclasses import call_on_subclasses, has_subclass
 from torchops._numerics import reciprocal_or_zero
 from torchops._scales import Scales, per_axis
-from torchops._sigmas import (
-    ModuleWithSigmas,
-    Sigma,
-    describe,
-    register_sigma,
-)
+from torchops._sigmas import Sigma, describe, register_sigma
+from torchops.bilateral import ModuleWithMethod, Sigmas, check_method, filter_guided, guided_kernels
 from torchops.crf import _operators
 from torchops.crf._image import checked_image, color_sigma
 from torchops.crf._logits import class_logits
-from torchops.lattice import filter_on, guided_lattice
 from torchops.logits import softmax
 
 _UINT8_SIGMA_COLOR = 15.0
@@ -58,6 +53,8 @@ def dense_crf_loss(
     spacing: Scales | None = None,
     mask: Tensor | None = None,
     scale_factor: float = 1.0,
+    method: str = "auto",
+    pos_grad: str = "smooth",
 ) -> Tensor:
     """The chance that two points which are near and alike get different labels.
 
@@ -73,6 +70,7 @@ def dense_crf_loss(
         mask: bool ``(B, *S)``. False points do not count; an item with no others has the loss 0.
         scale_factor: At most 1. Computes about the same loss sooner, on a grid that much smaller.
             The mask is sampled on that grid, so parts of it thinner than a step may drop out.
+        method, pos_grad: As in :func:`bilateral_filter`.
 
     Returns:
         One number: float32, or float64 for such logits.
@@ -89,7 +87,8 @@ def dense_crf_loss(
         return call_on_subclasses(dense_crf_loss, locals())
     guide = checked_image(logits, image, mask)
     sigma_color = color_sigma(sigma_color, image, _UINT8_SIGMA_COLOR)
-    scores = class_logits(logits, mask)
+    check_method(method, pos_grad)
+    batch, scores = logits.shape[0], class_logits(logits, mask)
     probabilities = softmax(scores - _operators.checked_peak(scores.detach()), 1)
     if _checked_scale_factor(scale_factor) < 1 and probabilities.numel() > 0:
         modes.fix_in_trace(logits, axes=range(2, logits.dim()))
@@ -97,21 +96,22 @@ def dense_crf_loss(
         size = [max(int(length * scale_factor), 1) for length in shape]
         probabilities, guide, mask = _shrink(probabilities, guide, mask, size)
         steps = per_axis(
-            "spacing", 1.0 if spacing is None else spacing, len(size), "spatial axis", guide
+            "spacing", 1.0 if spacing is None else spacing, len(size), "spatial axis", guide, batch
         )
         spacing = steps * guide.new_tensor(
             [old / new for old, new in zip(shape, size, strict=True)]
         )
 
-    lattice = guided_lattice("image", guide, sigma_spatial, sigma_color, spacing, mask)
-    others = filter_on(lattice, 1 - probabilities)
+    sigmas = Sigmas(sigma_spatial, sigma_color, spacing)
+    kernels = guided_kernels("image", guide, sigmas, mask, batch, method, pos_grad)
+    others = filter_guided(kernels, 1 - probabilities)
     disagreement = (probabilities * others).flatten(1).sum(1)
     total = others.flatten(1).sum(1) / (scores.shape[1] - 1)  # The 1 - S_c add up to C - 1.
     items = torch.ones_like(total).sum().clamp(min=1)  # A tensor, so that a trace counts them anew.
     return (disagreement * reciprocal_or_zero(total)).sum() / items
 
 
-class DenseCRFLoss(ModuleWithSigmas):
+class DenseCRFLoss(ModuleWithMethod):
     """:func:`dense_crf_loss` as a Module, without parameters.
 
     It takes that function's options, and ``forward(logits, image, *, spacing=None, mask=None)`` has
@@ -132,8 +132,10 @@ class DenseCRFLoss(ModuleWithSigmas):
         sigma_spatial: Scales = 100.0,
         sigma_color: Scales | None = None,
         scale_factor: float = 1.0,
+        method: str = "auto",
+        pos_grad: str = "smooth",
     ) -> None:
-        super().__init__()
+        super().__init__(method, pos_grad)
         self.scale_factor = _checked_scale_factor(scale_factor)
         register_sigma(self, "sigma_spatial", sigma_spatial, learnable=False)
         if sigma_color is None:
@@ -157,11 +159,13 @@ class DenseCRFLoss(ModuleWithSigmas):
             spacing=spacing,
             mask=mask,
             scale_factor=self.scale_factor,
+            method=self.method,
+            pos_grad=self.pos_grad,
         )
 
     def extra_repr(self) -> str:
         color = None if self.sigma_color is None else describe(self.sigma_color)
         return (
             f"sigma_spatial={describe(self.sigma_spatial)}, sigma_color={color}, "
-            f"scale_factor={self.scale_factor}"
+            f"scale_factor={self.scale_factor}, {self.method_repr()}"
         )

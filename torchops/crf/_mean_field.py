@@ -11,6 +11,7 @@ from torchops._channel_first import check_channel_first, check_same_points
 from torchops._harness import modes
 from torchops._harness.subclasses import call_on_subclasses, has_subclass
 from torchops._numerics import compute_dtype
+from torchops.bilateral import Kernel, apply_kernel
 from torchops.crf._compatibility import Compatibility, checked_compatibility
 from torchops.crf._inference import Term, infer
 from torchops.crf._iterations import checked_iterations
@@ -21,22 +22,21 @@ from torchops.lattice import (
     build_lattice,
     built_within,
     check_limits,
-    filter_on,
 )
 from torchops.logits import log_softmax
 
 
-def _symmetric_term(lattice: BuiltLattice, compatibility: float | Tensor, logits: Tensor) -> Term:
+def _symmetric_term(kernel: Kernel, compatibility: float | Tensor, logits: Tensor) -> Term:
     """n^-1/2 K n^-1/2, with n = K 1 over the points that are present."""
-    present = lattice.source.present()
-    normalizer = filter_on(lattice, present.to(logits.dtype))
+    present = kernel.present()
+    normalizer = apply_kernel(kernel, present.to(logits.dtype))
     factor = torch.where(present, normalizer, 1).rsqrt() * present
     if isinstance(compatibility, Tensor):
         values = compatibility.to(logits)
     else:
         values = logits.new_full((), compatibility)
     return Term(
-        lattice, factor, factor, values if values.dim() == 2 else values.expand(logits.shape[1])
+        kernel, factor, factor, values if values.dim() == 2 else values.expand(logits.shape[1])
     )
 
 
@@ -49,11 +49,11 @@ def _own_log_softmax(logits: Tensor, dtype: torch.dtype) -> Tensor:
 
 def refine(
     logits: Tensor,
-    terms: Sequence[tuple[BuiltLattice, float | Tensor]],
+    terms: Sequence[tuple[Kernel, float | Tensor]],
     iterations: int,
     mask: Tensor | None,
 ) -> Tensor:
-    """`mean_field` on checked arguments, whose lattices have no point outside the mask."""
+    """`mean_field` on checked arguments, whose kernels have no point outside the mask."""
     scores = class_logits(logits, mask)
     output = infer(scores, [_symmetric_term(*term, scores) for term in terms], iterations)
     is_binary = logits.shape[1] == 1

@@ -31,17 +31,28 @@ class CheckedPeak(Operator):
         return self.dispatch(self.Inputs(logits.flatten(0, 1))).unflatten(0, logits.shape[:2]), 0
 
 
-class Terms(NamedTuple):
-    """Each list has an entry for each term."""
+class Couplings(NamedTuple):
+    """In this and the next two, each list has an entry for each term."""
 
+    sending: list[Tensor]
+    receiving: list[Tensor]
+    compatibility: list[Tensor]
+
+
+class LatticeTerms(NamedTuple):
     weights: list[Tensor]
     corners: list[Tensor]
     neighbors: list[Tensor]
     schedule: list[Tensor]
     scale: list[float]
-    sending: list[Tensor]
-    receiving: list[Tensor]
-    compatibility: list[Tensor]
+    couplings: Couplings
+
+
+class GridTerms(NamedTuple):
+    guide: list[Tensor]
+    scales: list[Tensor]
+    mask: list[Tensor]  # empty for none
+    couplings: Couplings
 
 
 class MeanField(Operator):
@@ -53,7 +64,8 @@ class MeanField(Operator):
     class Inputs(NamedTuple):
         logits: Tensor
         initial: Tensor | None
-        terms: Terms
+        lattices: LatticeTerms
+        grids: GridTerms
         iterations: int
         log: bool
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from torchops._channel_first import check_channel_first, check_mask
-from torchops._checks import check_device
+from torchops._channel_first import check_channel_first
 from torchops._harness import modes
+from torchops._sums.arguments import count_items
 from torchops.lattice._geometry import MAX_DIMS
 
 MAX_CORNERS = 2**31 - 2**16 - 1  # the kernels number corners in 32 bits
@@ -42,24 +42,8 @@ def check_positions(
 ) -> int:
     """Returns the number of batch items that get a lattice of their own."""
     check_channel_first(pos_name, pos, "D")
-    dims = pos.shape[1]
     check_dims(pos_name, pos.shape)
-    check_mask("mask", mask, pos_name, pos)
-    if query is not None:
-        check_channel_first("query", query, "D")
-        check_device("query", query, "pos", pos.device)
-        if query.shape[1] != dims:
-            raise ValueError(f"query must have pos's {dims} channels (D), got {query.shape[1]}")
-        check_mask("query_mask", query_mask, "query", query)
-    elif query_mask is not None:
-        raise ValueError("query_mask needs a query; use mask for the points of pos")
-
-    items = pos.shape[0]
-    for name, tensor in (("mask", mask), ("query", query), ("query_mask", query_mask)):
-        if tensor is None or tensor.shape[0] == 1:
-            continue
-        if items != 1 and items != tensor.shape[0]:
-            raise ValueError(f"{name} must have batch size {items} or 1, got {tensor.shape[0]}")
-        items = tensor.shape[0]
-    check_size(pos_name, items, dims, pos.shape[2:], (0,) if query is None else query.shape[2:])
+    items = count_items(pos, mask, query, query_mask, pos_name)
+    queries = (0,) if query is None else query.shape[2:]
+    check_size(pos_name, items, pos.shape[1], pos.shape[2:], queries)
     return items

@@ -11,11 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchops._sums.shapes import leading
 from torchops.lattice._built import Graph
-
-
-def leading(tensor: Tensor, dim: int | None, size: int) -> Tensor:
-    return tensor.expand(size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
 
 
 def into_batch(value: Any, dims: Any, size: int) -> Any:

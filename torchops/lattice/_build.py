@@ -8,8 +8,9 @@ from torch import Tensor
 from torchops._checks import check_choice
 from torchops._harness import Operator, modes
 from torchops._numerics import as_dtype, compute_dtype
+from torchops._sums.shapes import for_items, with_channels
 from torchops.lattice import _arguments, _batching, _geometry, _reference
-from torchops.lattice._built import BuiltLattice, Located, with_channels
+from torchops.lattice._built import BuiltLattice, Located
 
 POS_GRAD_CHOICES = ("exact", "smooth")
 
@@ -64,12 +65,6 @@ def locatable(pos: Tensor) -> Tensor:
     return as_dtype(pos.detach(), compute_dtype(pos))
 
 
-def for_items(tensor: Tensor | None, items: int) -> Any:
-    if tensor is None or tensor.shape[0] == items:
-        return tensor
-    return tensor.expand(items, *tensor.shape[1:])
-
-
 def build_lattice(
     pos: Tensor,
     mask: Tensor | None = None,
@@ -80,11 +75,13 @@ def build_lattice(
     pos_name: str = "pos",
     offset: bool = True,
     scale: float | None = None,
+    stretch: Tensor | None = None,
+    fixed_axes: int = 0,
 ) -> BuiltLattice:
     """Checks `Lattice`'s arguments, and builds. Errors call the positions `pos_name`.
 
     To reproduce other libraries, `offset=False` leaves the lattice on the pixel grid, and `scale`
-    replaces the `Graph`'s.
+    replaces the `Graph`'s. The last two are `BuiltLattice`'s, for one without queries.
     """
     check_choice("pos_grad", pos_grad, POS_GRAD_CHOICES)
     items = _arguments.check_positions(pos, mask, query, query_mask, pos_name)
@@ -99,7 +96,9 @@ def build_lattice(
         pos_name,
     )
     scale = _geometry.gaussian_scale(int(pos.shape[1])) if scale is None else scale
-    lattice = located.lattice(pos, query, scale, pos_grad == "smooth")
-    if modes.is_differentiated(pos, query) or modes.is_compiled():
+    lattice = located.lattice(
+        pos, query, scale, pos_grad == "smooth", for_items(stretch, items), fixed_axes
+    )
+    if modes.is_differentiated(pos, query, stretch) or modes.is_compiled():
         return lattice
     return lattice.with_positions(None, None)  # which frees them

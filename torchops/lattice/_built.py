@@ -60,9 +60,16 @@ class BuiltLattice(NamedTuple):
     graph: Graph
     smooth: bool  # the kind of derivative in the positions
     transpose: bool = False
+    # Sigmas get their smooth derivative through this, (B, D): a factor of 1 on each axis of the
+    # positions. Through the positions themselves, it would be a sum of terms that nearly cancel.
+    stretch: Tensor | None = None
+    fixed_axes: int = 0  # so many of the positions' first axes need no smooth gradient
 
     def items(self) -> int:
         return self.source.weights.shape[0]
+
+    def present(self) -> Tensor:
+        return self.source.present()
 
     def read_at(self) -> Points:
         return self.source if self.target is None else self.target
@@ -73,11 +80,22 @@ class BuiltLattice(NamedTuple):
     def with_positions(self, pos: Tensor | None, query: Tensor | None) -> "BuiltLattice":
         source, target = Points(pos, self.source.ranks, self.source.weights), self.target
         target = None if target is None else Points(query, target.ranks, target.weights)
-        return BuiltLattice(source, target, self.graph, self.smooth, self.transpose)
+        stretch = None if pos is None else self.stretch
+        return BuiltLattice(
+            source, target, self.graph, self.smooth, self.transpose, stretch, self.fixed_axes
+        )
 
     def adjoint(self) -> "BuiltLattice":
         target = None if self.target is None else self.source
-        return BuiltLattice(self.read_at(), target, self.graph, self.smooth, not self.transpose)
+        return BuiltLattice(
+            self.read_at(),
+            target,
+            self.graph,
+            self.smooth,
+            not self.transpose,
+            self.stretch,
+            self.fixed_axes,
+        )
 
     def route(self, dtype: torch.dtype) -> Route:
         source = as_dtype(self.source.weights, dtype)
@@ -97,23 +115,28 @@ class Located(NamedTuple):
     schedule: Tensor
 
     def lattice(
-        self, pos: Tensor, query: Tensor | None, scale: float, smooth: bool
+        self,
+        pos: Tensor,
+        query: Tensor | None,
+        scale: float,
+        smooth: bool,
+        stretch: Tensor | None = None,
+        fixed_axes: int = 0,
     ) -> BuiltLattice:
         queries = None if query is None else Points(query, self.query_ranks, self.query_weights)
         graph = Graph(self.corners, self.neighbors, self.schedule, scale)
-        return BuiltLattice(Points(pos, self.ranks, self.weights), queries, graph, smooth)
+        return BuiltLattice(
+            Points(pos, self.ranks, self.weights),
+            queries,
+            graph,
+            smooth,
+            False,
+            stretch,
+            fixed_axes,
+        )
 
 
 class Filtered(NamedTuple):
     output: Tensor
     gain: Tensor  # the normaliser's reciprocal
     tables: Tensor  # blurred, if they are kept for the positions' gradient
-
-
-def with_channels(like: Tensor, channels: int) -> Tensor:
-    return like.new_empty((like.shape[0], channels, *like.shape[2:]))
-
-
-def empty_channels(like: Tensor, shape: tuple[int, ...], channels_last: bool) -> Tensor:
-    order = [0, *range(2, len(shape)), 1] if channels_last else list(range(len(shape)))
-    return torch.empty_permuted(shape, order, dtype=like.dtype, device=like.device)

@@ -4,22 +4,16 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from torchops._channel_first import check_batch, check_channel_first, check_same_points
 from torchops._checks import check_choice, check_flag
 from torchops._harness import PublicFunction, modes
 from torchops._harness.subclasses import call_on_subclasses, has_subclass
+from torchops._sums.arguments import check_data
+from torchops._sums.shapes import is_channels_last
 from torchops.lattice._arguments import check_limits
 from torchops.lattice._build import POS_GRAD_CHOICES, build_lattice, locatable, locate
 from torchops.lattice._built import Filtered, Located
-from torchops.lattice._filter_operator import Filter, filter_on, is_channels_last, lattice_filter
+from torchops.lattice._filter_operator import Filter, filter_on, lattice_filter
 from torchops.lattice._geometry import gaussian_scale
-
-
-def _check_before_building(data: Tensor, pos: Tensor, normalize: bool) -> None:
-    check_channel_first("data", data, "C")
-    check_channel_first("pos", pos, "D")
-    check_same_points("data", data, "pos", pos)
-    check_flag("normalize", normalize)
 
 
 def permutohedral_filter(
@@ -44,8 +38,8 @@ def permutohedral_filter(
         query: ``(B, D, *Q)``: reads the result at these positions instead. Queries add vertices to
             the lattice, so a value depends on the other queries: slightly, if points are dense.
         query_mask: bool ``(B, *Q)``, which does for queries what ``mask`` does for points.
-        pos_grad: ``"exact"`` differentiates what is computed, to any order. ``"smooth"`` uses the
-            true Gaussian's formula, to first order.
+        pos_grad: ``"exact"`` differentiates what is computed. ``"smooth"`` uses the true
+            Gaussian's formula, and so follows its derivatives more closely.
 
     Returns:
         ``(B, C, *S)``, or ``(B, C, *Q)`` with ``query``, in the dtype and layout of ``data``.
@@ -63,9 +57,7 @@ def permutohedral_filter(
     """
     if has_subclass(data, pos, mask, query, query_mask):
         return call_on_subclasses(permutohedral_filter, locals())
-    _check_before_building(data, pos, normalize)
-    for name, tensor in (("mask", mask), ("query", query), ("query_mask", query_mask)):
-        check_batch(name, tensor, data.shape[0])
+    check_data(data, pos, normalize, mask=mask, query=query, query_mask=query_mask)
     return filter_on(build_lattice(pos, mask, query, query_mask, pos_grad), data, normalize)
 
 
@@ -126,11 +118,11 @@ class PermutohedralFunction(PublicFunction):
     """
 
     operator = lattice_filter
-    places = (0, 1, -1)
+    places = (0, 1, -1, -1)
 
     @staticmethod
     def forward(data: Tensor, pos: Tensor, normalize: bool = False) -> Any:
-        _check_before_building(data, pos, normalize)
+        check_data(data, pos, normalize)
         check_limits("pos", pos.shape)
         modes.fix_in_trace(pos, axes=[1])
         located = locate(locatable(pos))

@@ -8,15 +8,18 @@ from torch import Tensor
 
 from torchops._harness import Differentiable, modes
 from torchops._numerics import compute_dtype
+from torchops._sums.derivatives import Derivatives
+from torchops._sums.gaussian_rule import Scaled
+from torchops._sums.shapes import is_channels_last
 from torchops.lattice import _batching
 from torchops.lattice._built import BuiltLattice, Filtered
-from torchops.lattice._composed import Composed
 from torchops.lattice._kernels import FilterForward, filter_backward, filter_forward
+from torchops.lattice._rules import ExactRule, side_of, smooth_rule
 
 
 class Filter(Differentiable):
     name = "lattice_filter"
-    differentiable = ("data", "lattice.source.pos", "lattice.target.pos")
+    differentiable = ("data", "lattice.source.pos", "lattice.target.pos", "lattice.stretch")
     Outputs = Filtered
 
     class Inputs(NamedTuple):
@@ -48,47 +51,68 @@ class Filter(Differentiable):
 
     def save(self, inputs: Inputs, outputs: Filtered, wanted: Sequence[bool]) -> Saved:
         # The filter is linear in the data, so only a derivative in the positions reads it.
-        if not (wanted[1] or wanted[2]):
+        if not any(wanted[1:]):
             lattice = inputs.lattice.with_positions(None, None)
             inputs = inputs._replace(data=None, lattice=lattice)  # type: ignore[arg-type]
         return self.Saved(inputs, outputs.gain, outputs.tables)
 
     def backward(self, saved: Saved, cotangent: Tensor, wanted: Sequence[bool]) -> list[Any]:
-        inputs, (for_data, for_source, for_target) = saved.inputs, wanted
-        composed = Composed(inputs.data, inputs.lattice, inputs.normalize, cotangent)
-        of_data = composed.data_gradient(cotangent) if for_data else None
-        if not (for_source or for_target):
-            return [of_data, None, None]
-        return [of_data, *composed.position_gradients(cotangent, for_source, for_target)]
+        derivatives, stretched = self._derivatives(saved.inputs, cotangent)
+        for_data, for_source, for_target, for_stretch = wanted
+        gradients = derivatives.gradients(
+            cotangent, for_data, for_source or for_stretch, for_target
+        )
+        gradients.append(None)
+        if stretched is not None and gradients[1] is not None:
+            gradients[1], gradients[3] = stretched.gradients(gradients[1])
+        return [g if is_wanted else None for g, is_wanted in zip(gradients, wanted, strict=True)]
 
     def fused_backward(
         self, saved: Saved, cotangent: Tensor, wanted: Sequence[bool], may_overwrite: bool
     ) -> Any:
         data, lattice, normalize, channels_last, keep_tables = saved.inputs
-        lacks_tables = (wanted[1] or wanted[2]) and not keep_tables
+        lacks_tables = any(wanted[1:]) and _needs_tables(lattice, normalize) and not keep_tables
         if lacks_tables or not filter_backward.runs_on(cotangent.device):
             return None
         ranks = lattice.source.ranks, lattice.read_at().ranks
         route = lattice.route(compute_dtype(cotangent))
         kept = saved.gain, saved.tables
-        gradients = filter_backward(
-            cotangent, data, *kept, *ranks, route, normalize, channels_last, *wanted
+        options = normalize, channels_last, lattice.smooth, lattice.fixed_axes
+        *gradients, moments = filter_backward(
+            cotangent, data, *kept, *ranks, route, *options, *wanted
         )
+        gradients.append(-moments if wanted[3] else None)
         return [g if is_wanted else None for g, is_wanted in zip(gradients, wanted, strict=True)]
 
-    def tangent(self, saved: Saved, *tangents: Tensor | None) -> Any:
-        data, lattice, normalize, *_ = saved.inputs
-        return Composed(data, lattice, normalize, data).tangent(*tangents)
+    def tangent(
+        self, saved: Saved, of_data: Any, of_source: Any, of_target: Any, of_stretch: Any
+    ) -> Any:
+        derivatives, stretched = self._derivatives(saved.inputs, saved.inputs.data)
+        if stretched is not None:
+            of_source = stretched.tangent(of_source, of_stretch)
+        return derivatives.tangent(of_data, of_source, of_target)
+
+    @staticmethod
+    def _derivatives(inputs: Inputs, like: Tensor) -> tuple[Derivatives, Scaled | None]:
+        data, lattice, normalize, *_ = inputs
+        if not lattice.smooth or lattice.source.pos is None:
+            return Derivatives(ExactRule(lattice, compute_dtype(like)), data, normalize), None
+        source = side_of(lattice.source)
+        stretched = None if lattice.stretch is None else Scaled(source, lattice.stretch)
+        rule = smooth_rule(filter_on, lattice, source if stretched is None else stretched.side)
+        return Derivatives(rule, data, normalize), stretched
 
 
 lattice_filter = Filter()
 
 
-def is_channels_last(data: Tensor) -> bool:
-    return bool(data.shape[1] > 1 and data.stride(1) == 1 and not data.is_contiguous())
+def _needs_tables(lattice: BuiltLattice, normalize: bool) -> bool:
+    """Whether the fused gradients in the positions read the forward pass's."""
+    return bool(normalize) or not lattice.smooth
 
 
 def filter_on(lattice: BuiltLattice, data: Tensor, normalize: bool = False) -> Tensor:
     """`data` has been checked against the lattice's source."""
-    keep_tables = not lattice.smooth and modes.prepares_backward(*lattice.positions())
+    moves = modes.prepares_backward(*lattice.positions(), lattice.stretch)
+    keep_tables = moves and _needs_tables(lattice, normalize)
     return lattice_filter(data, lattice, bool(normalize), is_channels_last(data), keep_tables)

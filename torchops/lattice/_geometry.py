@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 MAX_DIMS = 32
-MAX_POSITION = 1e11
 
 
 def gaussian_scale(dims: int) -> float:

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from torchops._harness import Operator
+from torchops._sums.shapes import empty_channels, with_channels
 from torchops.lattice import _reference
-from torchops.lattice._built import Filtered, Route, empty_channels, with_channels
+from torchops.lattice._built import Filtered, Route
 
 
 class FilterForward(Operator):
@@ -49,9 +50,12 @@ class FilterBackward(Operator):
         route: Route
         normalize: bool
         channels_last: bool
+        smooth: bool
+        fixed_axes: int
         for_data: bool
         for_source: bool
         for_target: bool
+        for_stretch: bool
 
     class Outputs(NamedTuple):
         """Those that are not asked for have no channels."""
@@ -59,6 +63,7 @@ class FilterBackward(Operator):
         of_data: Tensor
         of_source: Tensor
         of_target: Tensor
+        second_moments: Tensor  # (B, D): minus the stretch's gradient
 
     def shapes(self, inputs: Inputs) -> Outputs:
         source, target = inputs.route.source_weights, inputs.route.target_weights
@@ -69,6 +74,7 @@ class FilterBackward(Operator):
             empty_channels(inputs.cotangent, shape, inputs.channels_last),
             with_channels(source, dims if inputs.for_source else 0),
             with_channels(target, dims if inputs.for_target else 0),
+            target.new_empty((target.shape[0], dims if inputs.for_stretch else 0)),
         )
 
 

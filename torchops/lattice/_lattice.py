@@ -10,7 +10,8 @@ from torchops._checks import check_flag
 from torchops._harness import modes
 from torchops._harness.subclasses import call_on_subclasses, has_subclass, plain
 from torchops._numerics import compute_dtype, reciprocal_or_zero
-from torchops.lattice._build import build_lattice, for_items
+from torchops._sums.shapes import for_items
+from torchops.lattice._build import build_lattice
 from torchops.lattice._built import BuiltLattice
 from torchops.lattice._filter_operator import filter_on
 from torchops.lattice._snapshot import cut_off, snapshot_of

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from torchops._harness import Differentiable
+from torchops._sums.shapes import leading
 from torchops.lattice import _batching, _reference
 from torchops.lattice._built import Route
 from torchops.lattice._kernels import filter_forward
@@ -73,7 +74,7 @@ class WeightGradient(Differentiable):
             return _batching.in_a_loop(self.dispatch, inputs, dims, size), 0
         route = _batching.into_batch(inputs.route, dims.route, size)
         cotangent, data = (
-            _batching.onto_items(_batching.leading(values, dim, size), route.items())
+            _batching.onto_items(leading(values, dim, size), route.items())
             for values, dim in ((inputs.cotangent, dims.cotangent), (inputs.data, dims.data))
         )
         gradient = self.dispatch(self.Inputs(cotangent, data, route))

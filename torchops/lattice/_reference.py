@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 
 from torchops._numerics import compute_dtype, reciprocal_or_zero
+from torchops._sums.arguments import MAX_POSITION
+from torchops._sums.shapes import empty_channels
 from torchops.lattice import _geometry
-from torchops.lattice._built import Filtered, Located, Route, empty_channels
+from torchops.lattice._built import Filtered, Located, Route
 
 
 def _locate(name: str, pos: Tensor, mask: Tensor | None, offset: bool) -> tuple[Tensor, ...]:
@@ -18,7 +20,7 @@ def _locate(name: str, pos: Tensor, mask: Tensor | None, offset: bool) -> tuple[
     pos = torch.where(present, pos.cpu().double(), 0)
     if not pos.isfinite().all():
         raise ValueError(f"{name} must be finite wherever it is not masked")
-    if (pos.abs() > _geometry.MAX_POSITION).any():
+    if (pos.abs() > MAX_POSITION).any():
         raise ValueError(f"{name} is too large to locate: the limit is 1e11 in magnitude")
 
     u = _geometry.elevate(pos) + (_geometry.axis_counts(pos) * math.pi).frac() * offset

@@ -68,6 +68,23 @@ TORCHOPS_INLINE V fold_max(V value) {
   return fold(value, [](V a, V b) { return a > b ? a : b; });
 }
 
+// Whether a comparison holds in any lane.
+template <class Mask>
+TORCHOPS_INLINE bool any(Mask mask) {
+#ifdef __AVX512F__
+  if constexpr (sizeof(Mask) == 64) {
+    return _mm512_test_epi32_mask(bit_cast<__m512i>(mask), bit_cast<__m512i>(mask));
+  }
+#endif
+#ifdef __AVX2__
+  if constexpr (sizeof(Mask) == 32) return _mm256_movemask_ps(bit_cast<__m256>(mask));
+#endif
+#ifdef __SSE2__
+  if constexpr (sizeof(Mask) == 16) return _mm_movemask_ps(bit_cast<__m128>(mask));
+#endif
+  return fold(mask, [](Mask a, Mask b) { return a | b; })[0];
+}
+
 template <class V, int Size = kLanes<V> / 2>
 TORCHOPS_INLINE void transpose(V (&rows)[kLanes<V>]) {
 #pragma GCC unroll 16

@@ -71,13 +71,15 @@ struct Reduced {
   V power;
 };
 
+// Adding this rounds to a whole number, and leaves its biased value in the lowest bits.
+template <class T>
+constexpr T kRounder = T(3) * (int64_t{1} << (kMantissaBits<T> - 1)) + kExponentBias<T>;
+
 template <class V>
 TORCHOPS_INLINE Reduced<V> reduce_by_ln2(V x) {
   using T = Element<V>;
-  // Adding this rounds to a whole number, and leaves its biased value in the lowest bits.
-  constexpr T kRounder = T(3) * (int64_t{1} << (kMantissaBits<T> - 1)) + kExponentBias<T>;
-  const V shifted = x * std::numbers::log2e_v<T> + kRounder;
-  const V n = shifted - kRounder;
+  const V shifted = x * std::numbers::log2e_v<T> + kRounder<T>;
+  const V n = shifted - kRounder<T>;
   using Bits = Vec<std::make_unsigned_t<Element<Integers<V>>>, kLanes<V>>;
   const V power = bit_cast<V>(bit_cast<Bits>(shifted) << kMantissaBits<T>);
 #ifdef __FMA__
@@ -88,6 +90,12 @@ TORCHOPS_INLINE Reduced<V> reduce_by_ln2(V x) {
   constexpr T kLn2Low = 1.42860682030941723212e-6;
   return {(x - n * kLn2High) - n * kLn2Low, power};
 }
+
+// 2^f for |f| <= 1/2, fitted for the least relative error, which is 3e-6 and 9e-8.
+constexpr std::array<float, 5> kQuarticExp2 = {1, 0.693124193f, 0.240240986f, 0.0559064268f,
+                                               0.00958285342f};
+constexpr std::array<float, 6> kQuinticExp2 = {
+    1, 0.693146978f, 0.240222421f, 0.0555073375f, 0.00967151288f, 0.00132647274f};
 
 #ifdef __AVX512DQ__
 // 2^f for 0 <= f <= 1, fitted for the least relative error, which is 9e-8.
@@ -126,6 +134,20 @@ struct Math {
       ratio = polynomial(remainder, kExpSeries<T>);
     }
     return x < kSmallest ? V{} : (ratio * remainder + 1) * power;
+  }
+
+  // 2^(x * factor) for floats, where that is a normal number, and elsewhere any value. `Degree` is
+  // 5, or 4 for a relative error of 3e-6.
+  template <int Degree, class V>
+  static TORCHOPS_INLINE V exp2_of_product(V x, float factor) {
+    using namespace math_detail;
+    using Bits = Vec<uint32_t, kLanes<V>>;
+    constexpr float kUnbiased = kRounder<float> - kExponentBias<float>;
+    const V shifted = x * factor + kUnbiased;
+    const V fraction = x * factor - (shifted - kUnbiased);
+    const V power =
+        Degree == 4 ? polynomial(fraction, kQuarticExp2) : polynomial(fraction, kQuinticExp2);
+    return bit_cast<V>(bit_cast<Bits>(power) + (bit_cast<Bits>(shifted) << kMantissaBits<float>));
   }
 
   // For normal positive numbers, 0 and NaN.

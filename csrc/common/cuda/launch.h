@@ -36,6 +36,17 @@ inline Grid covering(int64_t count, int threads) {
   return {ceil_div(count, threads), threads};
 }
 
+// A grid that repeats `per_copy` blocks for each group or batch item.
+struct RepeatedGrid {
+  uint32_t per_copy;
+
+  RepeatedGrid(int64_t count, int per_block) : per_copy(ceil_div(count, per_block)) {}
+
+  Grid times(int64_t copies, int threads) const { return {copies * per_copy, threads}; }
+  __device__ int64_t copy() const { return blockIdx.x / per_copy; }
+  __device__ int64_t block() const { return blockIdx.x % per_copy; }
+};
+
 template <class... Parameters, class... Arguments>
 void launch(void (*kernel)(Parameters...), Grid grid, Arguments&&... arguments) {
   if (grid.blocks == 0) return;

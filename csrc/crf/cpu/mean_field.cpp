@@ -1,11 +1,12 @@
 // One sweep over the points slices each term's messages, takes the softmax and splats it for the
-// next iteration, chunk by chunk, so Q never goes to memory. All lattices over the same points have
-// the same tiles.
+// next iteration, chunk by chunk. All lattices over the same points have the same tiles. Q goes to
+// memory only for grid terms, and then to the output's.
 #include "crf/mean_field.h"
 
 #include <atomic>
 #include <span>
 
+#include "crf/cpu/grid_messages.h"
 #include "crf/cpu/messenger.h"
 #include "crf/cpu/scores.h"
 #include "lattice/cpu/layout.h"
@@ -20,16 +21,21 @@ using lattice::Tiling;
 // Above this, one tile can take seconds: a matrix compatibility costs classes^2 a point.
 constexpr int kManyClasses = 64;
 
+Tiling tiling_of(int64_t points) {
+  return Tiling({1, 1, {points, 0}});
+}
+
 // One thread's pass over one tile of one batch item.
 template <class T>
 class TileSweep {
  public:
-  TileSweep(const MeanField<T>& problem, const std::vector<Messenger<T>>& messengers, int64_t batch,
-            int64_t tile)
+  TileSweep(const MeanField<T>& problem, const std::vector<Messenger<T>>& messengers,
+            const GridMessages<T>& grids, int64_t batch, int64_t tile)
       : problem_(problem),
         messengers_(messengers),
+        grids_(grids),
         batch_(batch),
-        tile_(Tiling(problem.terms[0].topology)[tile]),
+        tile_(tiling_of(problem.points)[tile]),
         panels_(plan_panels<T>(problem.classes)),
         scores_(problem.classes),
         messages_(problem.classes),
@@ -50,6 +56,7 @@ class TileSweep {
     const int64_t first = batch_ * problem_.classes * points;
     const T* source = (is_given ? problem_.initial : problem_.logits) + first;
     score_lookahead_.add(source, problem_.classes, points);
+    grids_.look_ahead(batch_, score_lookahead_);
     const bool has_long_chunks = problem_.classes > kManyClasses;
     bool valid = true;
     tile_.for_each_chunk([&](const Chunk& chunk) {
@@ -57,11 +64,10 @@ class TileSweep {
       scores_.load(source + chunk.begin, points, chunk.count);
       if (sweep > 0) receive(chunk);
       if (!is_given) valid &= scores_.softmax(is_last && problem_.log, chunk.count);
-      if (is_last) {
+      if (is_last || !problem_.grid_terms.empty()) {
         scores_.store(problem_.output + first + chunk.begin, points, chunk.count);
-      } else {
-        send(chunk, sweep > 0);
       }
+      if (!is_last && !messengers_.empty()) send(chunk, sweep > 0);
     });
     return valid;
   }
@@ -73,6 +79,7 @@ class TileSweep {
       lookahead.next_chunk();
     }
     scores_.centre();
+    grids_.receive(batch_, chunk, messages_, scores_);
     for (size_t term = 0; term < messengers_.size(); ++term) {
       const Term<T>& given = messengers_[term].term();
       lookaheads_[term].follow(chunk);
@@ -122,6 +129,7 @@ class TileSweep {
   alignas(64) T rows_[kChunk * kMaxWidth<T>];
   const MeanField<T>& problem_;
   const std::vector<Messenger<T>>& messengers_;
+  const GridMessages<T>& grids_;
   int64_t batch_;
   Tile tile_;
   std::vector<Panel> panels_;
@@ -144,7 +152,8 @@ bool run(const MeanField<T>& problem) {
   for (const Term<T>& term : problem.terms) {
     messengers.emplace_back(term, problem.batch, problem.classes);
   }
-  const int64_t tiles = Tiling(problem.terms[0].topology).per_item();
+  const GridMessages<T> grids(problem);
+  const int64_t tiles = tiling_of(problem.points).per_item();
   for (int64_t sweep = 0; sweep <= problem.iterations; ++sweep) {
     check_interrupt();  // With no points there are no tasks to do it.
     std::atomic<bool> valid{true};
@@ -153,9 +162,10 @@ bool run(const MeanField<T>& problem) {
       for (size_t term = 0; sweep < problem.iterations && term < messengers.size(); ++term) {
         messengers[term].clear(task / tiles, tile);
       }
-      if (!TileSweep<T>(problem, messengers, task / tiles, tile).run(sweep)) valid = false;
+      if (!TileSweep<T>(problem, messengers, grids, task / tiles, tile).run(sweep)) valid = false;
     });
     if (sweep == 0 && !valid) return false;
+    if (sweep < problem.iterations) grids.deliver();
     for (size_t term = 0; sweep < problem.iterations && term < messengers.size(); ++term) {
       messengers[term].deliver(sweep + 1 == problem.iterations);
     }

@@ -18,9 +18,7 @@ class Scores {
   }
 
   // Some of the classes, for the lattice's loads and stores.
-  lattice::Channels channels(int first, int count) const {
-    return {line(first), sizeof(T) == 4 ? DType::kFloat32 : DType::kFloat64, count, 0, kChunk, 1};
-  }
+  Channels channels(int first, int count) const { return planes_of(line(first), count, kChunk); }
 
   void load(const T* source, int64_t stride, int count) {
     for (int label = 0; label < classes_; ++label) {
@@ -53,6 +51,24 @@ class Scores {
     const T* terms = messages.line(0);
     for (int64_t index = 0; index < int64_t{classes_} * kChunk; ++index) {
       sums[index] += terms[index];
+    }
+  }
+
+  // Multiplies by a factor for each of `count` points.
+  void multiply(const T* __restrict factors, int count) {
+    for (int label = 0; label < classes_; ++label) {
+      std::transform(factors, factors + count, line(label), line(label), std::multiplies<>());
+    }
+  }
+
+  // Adds diagonal[class] * factors[point] * messages[class * stride + point] to `count` points.
+  void add_scaled(const T* messages, int64_t stride, const T* diagonal, const T* factors,
+                  int count) {
+    for (int label = 0; label < classes_; ++label, messages += stride) {
+      T* __restrict sums = line(label);
+      for (int point = 0; point < count; ++point) {
+        sums[point] += diagonal[label] * (factors[point] * messages[point]);
+      }
     }
   }
 

@@ -1,8 +1,9 @@
 // Mean field on CUDA. Q is kept as the rows that splat reads, once for all terms. An iteration
 // splats and blurs each term, and one update slices them all, takes the softmax and writes the next
-// rows.
+// rows. Grid terms filter a second copy of Q, in the output.
 #include <algorithm>
 
+#include "crf/cuda/grid_messages.h"
 #include "crf/cuda/update.h"
 #include "crf/mean_field.h"
 
@@ -95,21 +96,29 @@ bool run(const MeanField<T>& problem) {
     largest_table = std::max(largest_table, messengers.emplace_back(term, panels).table_size());
   }
   const Buffer<T> scratch(largest_table);
-  const Buffer<T> rows(panels.count * panels.batch * panels.points * panels.width);
+  const Buffer<T> rows(
+      messengers.empty() ? 0 : panels.count * panels.batch * panels.points * panels.width);
+  const GridMessages<T> grids(problem);
   const Buffer<T> peaks(panels.batch * panels.points);
 
   Update<T> step{panels, problem.logits, peaks.data()};
   step.output = problem.output;
-  step.rows = lattice::as_pieces(rows.data());
-  step.log = problem.log;
+  step.rows = messengers.empty() ? nullptr : lattice::as_pieces(rows.data());
+  step.writes_output = !problem.grid_terms.empty();
   if (!start(step)) return false;
-  if (problem.initial) pack(panels, problem.initial, step.rows);
+  if (problem.initial && step.rows) pack(panels, problem.initial, step.rows);
+  step.has_collected = !problem.grid_terms.empty();
   for (int64_t iteration = 1; iteration <= problem.iterations; ++iteration) {
     check_interrupt();
     for (const Messenger<T>& messenger : messengers) {
       messenger.send(rows.data(), scratch.data());
     }
-    if (iteration == problem.iterations) step.rows = nullptr;
+    grids.collect(iteration == 1 && problem.initial ? problem.initial : problem.output);
+    if (iteration == problem.iterations) {
+      step.rows = nullptr;
+      step.writes_output = true;
+      step.log = problem.log;
+    }
     receive(step, messengers);
   }
   return true;

@@ -110,7 +110,7 @@ __global__ void __launch_bounds__(kTilePoints, kBlocks<T, OnePanel>)
     if (!(total > 0)) atomicExch(step.failed, 1);
   }
 
-  const bool log = step.log && !step.rows;
+  const bool log = step.log;
   const T normaliser = log ? Math::log(total) : 1 / total;
   for (int panel = last; panel >= 0; --panel) {
     if (exists && panel < last) {
@@ -120,11 +120,8 @@ __global__ void __launch_bounds__(kTilePoints, kBlocks<T, OnePanel>)
     for (T& score : scores) {
       score = log ? (score - max) - normaliser : Math::exp(score - max) * normaliser;
     }
-    if (step.rows) {
-      store_rows(scores, step.rows, tile, panels, panel, span);
-    } else {
-      store_panel(scores, step.output, panels, panel, span);
-    }
+    if (step.rows) store_rows(scores, step.rows, tile, panels, panel, span);
+    if (step.writes_output) store_panel(scores, step.output, panels, panel, span);
   }
 }
 

@@ -22,8 +22,9 @@ struct Update {
   // scores that wait for the last panel's, and at last the result.
   T* output;
   bool has_collected;
-  Piece<T>* rows;  // (panels, batch, points, width) for Q; null in the last update
-  bool log;        // whether the last update gives log Q
+  Piece<T>* rows;      // (panels, batch, points, width) for Q; null unless a lattice is to read it
+  bool writes_output;  // with Q, for the grid terms, or with the result
+  bool log;            // whether that is log Q
 };
 
 template <class T>

@@ -48,6 +48,10 @@ struct Row {
     return generate([&](int i) { return parts[i] + other.parts[i]; });
   }
 
+  TORCHOPS_INLINE Row operator-(const Row& other) const {
+    return generate([&](int i) { return parts[i] - other.parts[i]; });
+  }
+
   TORCHOPS_INLINE Row operator*(const Row& other) const {
     return generate([&](int i) { return parts[i] * other.parts[i]; });
   }

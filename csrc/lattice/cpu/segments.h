@@ -12,7 +12,7 @@
 #include <vector>
 
 #include "common/runtime.h"
-#include "lattice/kernels.h"
+#include "lattice/cpu/steps.h"
 
 namespace torchops::lattice {
 
@@ -36,7 +36,9 @@ class Reach {
 
   // From the result on, no row has a neighbour before `begin`.
   int64_t clear_of_begin(int64_t begin) const {
-    return begin == 0 ? 0 : highest_[(begin - 1) / kBlockRows] + 1;
+    return begin == 0
+               ? 0
+               : std::min(round_up(highest_[(begin - 1) / kBlockRows] + 1, kBlurBlock), rows_);
   }
 
   // Before the result, no row has a neighbour from `end` on.
@@ -47,7 +49,7 @@ class Reach {
   }
 
  private:
-  static constexpr int64_t kBlockRows = 512;
+  static constexpr int64_t kBlockRows = 4 * kBlurBlock;
 
   void include(int64_t block, const int32_t* neighbors) {
     const int64_t end = std::min((block + 1) * kBlockRows, rows_);

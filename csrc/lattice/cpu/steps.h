@@ -19,6 +19,23 @@ void splat_chunk(const Stencil<T>& stencil, const Lookahead& lookahead, const T*
 template <class T>
 void finish_splat(const Topology& topology, const Table<T>& table);
 
+// The blur takes rows in whole blocks of this many, but for row 0 and the last.
+constexpr int64_t kBlurBlock = 128;
+
+// Blurs some rows along one axis.
+template <class T>
+void blur_rows(const Topology& topology, int axis, int width, T scale, int64_t begin, int64_t end,
+               const T* source, T* target);
+
+// Blurs some rows of one group in one pass: (group, pass, begin, end, source, target).
+template <class T>
+using BlurRows = std::function<void(int64_t, int, int64_t, int64_t, const T*, T*)>;
+
+// Runs every pass over every row.
+template <class T>
+void blur_with(const Topology& topology, const Table<T>& table, T* other,
+               const BlurRows<T>& blur_pass);
+
 // Adds to `rows`, times one factor per column.
 template <class T>
 void add_slice(const Stencil<T>& stencil, const Lookahead& lookahead, const T* table, int width,

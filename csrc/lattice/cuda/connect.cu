@@ -3,8 +3,8 @@
 // memory. Until then, Topology::corners holds each corner's slot.
 #include <algorithm>
 
+#include "common/cuda/primitives.h"
 #include "lattice/cuda/hash_table.h"
-#include "lattice/cuda/primitives.h"
 #include "lattice/cuda/schedule.h"
 #include "lattice/verify.h"
 
@@ -152,7 +152,7 @@ Buffer<int32_t> find_vertices(Topology& topology, const PointSet (&sets)[2],
   for (const int side : {kPoints, kQueries}) {
     cuda::launch(count_owned, grid(side), sides[side], table, owned.data());
   }
-  inclusive_sum_in_place(owned.data(), point_count + 1);
+  cuda::inclusive_sum_in_place(owned.data(), point_count + 1);
   const Buffer<int32_t> indices(corner_count);
   topology.vertices = cuda::read_back(owned.data() + point_count);
 
@@ -182,8 +182,8 @@ void connect(Topology& topology, const PointSet (&sets)[2], const Embedding& emb
   for (const int side : {kPoints, kQueries}) {
     const SortedCorners sorted(topology, side);
     if (sorted.count == 0) continue;
-    sort_pairs(topology.corners_of(side), indices.data(), sorted.count, vertex_bits,
-               sorted.vertices, sorted.corners);
+    cuda::sort_pairs(topology.corners_of(side), indices.data(), sorted.count, vertex_bits,
+                     sorted.vertices, sorted.corners);
   }
 }
 

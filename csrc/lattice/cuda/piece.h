@@ -6,6 +6,8 @@
 
 namespace torchops::lattice {
 
+using cuda::RepeatedGrid;
+
 template <class T>
 struct alignas(16) Piece {
   static constexpr int kLength = 16 / sizeof(T);
@@ -32,16 +34,5 @@ template <class T>
 const Piece<T>* as_pieces(const T* values) {
   return reinterpret_cast<const Piece<T>*>(values);
 }
-
-// A grid that repeats `per_copy` blocks for each group or batch item.
-struct RepeatedGrid {
-  uint32_t per_copy;
-
-  RepeatedGrid(int64_t count, int per_block) : per_copy(ceil_div(count, per_block)) {}
-
-  cuda::Grid times(int64_t copies, int threads) const { return {copies * per_copy, threads}; }
-  __device__ int64_t copy() const { return blockIdx.x / per_copy; }
-  __device__ int64_t block() const { return blockIdx.x % per_copy; }
-};
 
 }  // namespace torchops::lattice

@@ -30,6 +30,7 @@ struct Gather {
   SortedCorners sorted;
   const T* weights;
   Gains<T> gains;
+  uint32_t groups;  // for each set of weights
   uint32_t items;
   uint32_t points;   // per item
   uint32_t corners;  // per point
@@ -47,7 +48,9 @@ struct BlockCorners {
   T weights[kSegments][kSegmentLength + 1];
 
   template <int Threads>
-  __device__ __forceinline__ void load(const Gather<T>& gather, uint32_t group, int64_t first) {
+  __device__ __forceinline__ void load(const Gather<T>& gather, uint32_t copy, int64_t first) {
+    const uint32_t group = copy % gather.groups;
+    const T* set = gather.weights + copy / gather.groups * gather.sorted.count;
 #pragma unroll
     for (int round = 0; round < (kBlockCorners + Threads - 1) / Threads; ++round) {
       const int index = round * Threads + threadIdx.x;
@@ -65,7 +68,7 @@ struct BlockCorners {
       const int step = index % kSegmentLength;
       vertices[segment][step] = exists ? gather.sorted.vertices[place] : 0;
       points[segment][step] = item * gather.points + point;
-      weights[segment][step] = gather.weights[corner] * gain;
+      weights[segment][step] = set[corner] * gain;
     }
   }
 };
@@ -78,7 +81,7 @@ __global__ void __launch_bounds__(kSegments* PerRow) sum_runs(RepeatedGrid grid,
   const int piece = threadIdx.x % PerRow;
   const int64_t first = grid.block() * kBlockCorners;
   const Piece<T>* packed =
-      gather.packed + grid.copy() * gather.items * gather.points * PerRow + piece;
+      gather.packed + grid.copy() % gather.groups * gather.items * gather.points * PerRow + piece;
   Piece<T>* table = gather.table + grid.copy() * gather.table_rows * PerRow + piece;
   const int32_t before_block = first > 0 ? gather.sorted.vertices[first - 1] : -1;
   corners.template load<kSegments * PerRow>(gather, grid.copy(), first);
@@ -188,7 +191,7 @@ int64_t table_rows(const Topology& topology) {
 
 template <class T>
 void splat_rows(const Topology& topology, const Side<T>& side, const T* rows, Gains<T> gains,
-                const Table<T>& table) {
+                const Table<T>& table, int sets) {
   const SortedCorners sorted(topology, side.index);
   // Otherwise every vertex has a corner on this side, and is written below.
   if (sorted.count == 0 || sorted.count < topology.corner_count()) {
@@ -199,6 +202,7 @@ void splat_rows(const Topology& topology, const Side<T>& side, const T* rows, Ga
   const Gather<T> gather{sorted,
                          side.weights,
                          gains,
+                         static_cast<uint32_t>(table.groups / sets),
                          static_cast<uint32_t>(topology.items),
                          static_cast<uint32_t>(topology.points[side.index]),
                          static_cast<uint32_t>(topology.dims + 1),
@@ -217,24 +221,34 @@ void splat_rows(const Topology& topology, const Side<T>& side, const T* rows, Ga
 }
 
 template <class T>
-void splat(const Topology& topology, const Side<T>& side, const PointRows<T>& rows, const T* gain,
-           const Table<T>& table) {
+void splat_sets(const Topology& topology, const Side<T>& side, const PointRows<T>& rows,
+                const T* gain, const Table<T>& table, int sets) {
   const int64_t points = topology.points[side.index];
-  const int64_t batch = table.groups * topology.items;
+  const int64_t batch = table.groups / sets * topology.items;
   const Buffer<T> packed(batch * points * table.width);
   const RepeatedGrid tiles(points, kTilePoints);
   visit_tile<T>(rows.data.dtype, table.width, [&]<class Stored, int Width>() {
     cuda::launch(pack_rows<T, Stored, Width>, tiles.times(batch, kTilePoints), tiles, rows, points,
                  as_pieces(packed.data()));
   });
-  splat_rows<T>(topology, side, packed.data(), {gain, static_cast<uint32_t>(topology.items)},
-                table);
+  splat_rows<T>(topology, side, packed.data(), {gain, static_cast<uint32_t>(topology.items)}, table,
+                sets);
+}
+
+template <class T>
+void splat(const Topology& topology, const Side<T>& side, const PointRows<T>& rows, const T* gain,
+           const Table<T>& table) {
+  splat_sets(topology, side, rows, gain, table, 1);
 }
 
 template void splat_rows(const Topology&, const Side<float>&, const float*, Gains<float>,
-                         const Table<float>&);
+                         const Table<float>&, int);
 template void splat_rows(const Topology&, const Side<double>&, const double*, Gains<double>,
-                         const Table<double>&);
+                         const Table<double>&, int);
+template void splat_sets(const Topology&, const Side<float>&, const PointRows<float>&, const float*,
+                         const Table<float>&, int);
+template void splat_sets(const Topology&, const Side<double>&, const PointRows<double>&,
+                         const double*, const Table<double>&, int);
 template void splat(const Topology&, const Side<float>&, const PointRows<float>&, const float*,
                     const Table<float>&);
 template void splat(const Topology&, const Side<double>&, const PointRows<double>&, const double*,

@@ -16,9 +16,15 @@ struct Gains {
   }
 };
 
-// table[corner] = sum of gain * weight * row. `rows` is (table.groups * items, points, width).
+// table[corner] = sum of gain * weight * row. `rows` is (groups * items, points, width). The side
+// may have several `sets` of weights, one after another; the table then has `groups` for each.
 template <class T>
 void splat_rows(const Topology& topology, const Side<T>& side, const T* rows, Gains<T> gains,
-                const Table<T>& table);
+                const Table<T>& table, int sets = 1);
+
+// `splat`, likewise.
+template <class T>
+void splat_sets(const Topology& topology, const Side<T>& side, const PointRows<T>& rows,
+                const T* gain, const Table<T>& table, int sets);
 
 }  // namespace torchops::lattice

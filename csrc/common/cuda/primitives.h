@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-namespace torchops::lattice {
+namespace torchops::cuda {
 
 void inclusive_sum_in_place(int32_t* values, int32_t count);
 
@@ -11,4 +11,4 @@ void inclusive_sum_in_place(int32_t* values, int32_t count);
 void sort_pairs(const int32_t* keys, const int32_t* values, int32_t count, int key_bits,
                 int32_t* sorted_keys, int32_t* sorted_values);
 
-}  // namespace torchops::lattice
+}  // namespace torchops::cuda

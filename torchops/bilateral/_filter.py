@@ -3,13 +3,13 @@
 from torch import Tensor
 
 from torchops._channel_first import IMAGE_DTYPES, check_channel_first
-from torchops._checks import check_choice, check_flag
+from torchops._checks import check_flag
 from torchops._harness.subclasses import call_on_subclasses, has_subclass
 from torchops._scales import Scales
-from torchops._sigmas import ModuleWithSigmas, Sigma, describe, register_sigma
-from torchops.lattice._build import POS_GRAD_CHOICES
-from torchops.lattice._filter_operator import filter_on
-from torchops.lattice._guided import check_guide, float_guide, guided_lattice
+from torchops._sigmas import Sigma, describe, register_sigma
+from torchops.bilateral._guide import WIDE_INTEGERS, Sigmas, check_guide, float_guide
+from torchops.bilateral._kernels import filter_guided, guided_kernels
+from torchops.bilateral._method import ModuleWithMethod, check_method
 
 
 def bilateral_filter(
@@ -20,12 +20,14 @@ def bilateral_filter(
     sigma_color: Scales,
     spacing: Scales | None = None,
     mask: Tensor | None = None,
-    pos_grad: str = "exact",
+    method: str = "auto",
+    pos_grad: str = "smooth",
 ) -> Tensor:
     """Averages each point with those that are near it and alike in ``guide``.
 
-    The time does not grow with the sigmas. Each of them is a number, one value per axis or channel,
-    or a tensor, which receives gradients. Values per axis follow the tensor's axis order.
+    Each sigma is a number, one value per axis or channel, or a tensor, which receives gradients.
+    Values per axis follow the tensor's axis order. A tensor of shape ``(B, 1)`` or ``(B, n)`` has a
+    row for each batch item.
 
     Args:
         input: ``(B, C, *S)``, float or integer.
@@ -34,8 +36,12 @@ def bilateral_filter(
         sigma_color: Its width in the guide's own units.
         spacing: The voxel size per axis.
         mask: bool ``(B, *S)``. A False point is absent, and its output is 0.
-        pos_grad: The kind of gradient that the guide and the sigmas get, as in
-            :func:`permutohedral_filter`.
+        method: ``"direct"`` sums over a window, which is accurate, and takes time in proportion to
+            its area. ``"lattice"`` approximates, in a time that does not grow with the sigmas.
+            ``"auto"`` takes the window for small inputs and up to a sigma of about 5 pixels, or 3.5
+            for a grey guide, and the lattice beyond.
+        pos_grad: The kind of gradient that the guide and the sigmas get where the lattice runs, as
+            in :func:`permutohedral_filter`.
 
     Returns:
         ``(B, C, *S)`` in the dtype of ``input``; an integer one gives float32 in the same units.
@@ -55,15 +61,16 @@ def bilateral_filter(
     name = "input" if guide is None else "guide"
     check_channel_first("input", input, "C", IMAGE_DTYPES)
     check_guide("input", input, name, input if guide is None else guide, mask)
+    check_method(method, pos_grad)
     data = input if input.is_floating_point() else input.float()
-    guide = float_guide(input if guide is None else guide, data)
-    lattice = guided_lattice(
-        name, guide, sigma_spatial, sigma_color, spacing, mask, pos_grad=pos_grad
-    )
-    return filter_on(lattice, data, normalize=True)
+    if guide is None:  # The kernels copy the data only once if it is the guide too.
+        guide = input if input.dtype in WIDE_INTEGERS else data
+    guide, sigmas = float_guide(guide, data), Sigmas(sigma_spatial, sigma_color, spacing)
+    kernels = guided_kernels(name, guide, sigmas, mask, data.shape[0], method, pos_grad)
+    return filter_guided(kernels, data, normalize=True)
 
 
-class BilateralFilter(ModuleWithSigmas):
+class BilateralFilter(ModuleWithMethod):
     """:func:`bilateral_filter` as a Module.
 
     With ``learnable``, its parameters are ``log_sigma_spatial`` and ``log_sigma_color``, so the
@@ -94,13 +101,12 @@ class BilateralFilter(ModuleWithSigmas):
         sigma_color: Scales,
         *,
         learnable: bool = False,
-        pos_grad: str = "exact",
+        method: str = "auto",
+        pos_grad: str = "smooth",
     ) -> None:
-        super().__init__()
+        super().__init__(method, pos_grad)
         check_flag("learnable", learnable)
-        check_choice("pos_grad", pos_grad, POS_GRAD_CHOICES)
         self.learnable = bool(learnable)
-        self.pos_grad = pos_grad
         register_sigma(self, "sigma_spatial", sigma_spatial, learnable)
         register_sigma(self, "sigma_color", sigma_color, learnable)
 
@@ -119,6 +125,7 @@ class BilateralFilter(ModuleWithSigmas):
             sigma_color=self.sigma_color,
             spacing=spacing,
             mask=mask,
+            method=self.method,
             pos_grad=self.pos_grad,
         )
 
@@ -126,5 +133,5 @@ class BilateralFilter(ModuleWithSigmas):
         return (
             f"sigma_spatial={describe(self.sigma_spatial)}, "
             f"sigma_color={describe(self.sigma_color)}, "
-            f"learnable={self.learnable}, pos_grad={self.pos_grad!r}"
+            f"learnable={self.learnable}, {self.method_repr()}"
         )

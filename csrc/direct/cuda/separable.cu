@@ -1,0 +1,78 @@
+// A launch for each axis, with a thread for each value. Each finds its weights as it goes, which
+// costs less than its reads and leaves the scales on the device.
+#include "common/cuda/launch.h"
+#include "common/cuda/math.h"
+#include "direct/window_shape.h"
+
+namespace torchops::direct {
+namespace {
+
+constexpr int kThreads = 256;
+
+template <class T>
+struct Pass {
+  int64_t points;
+  int channels;
+  int64_t size;    // of the axis
+  int64_t stride;  // likewise
+  PerItem<T> scales;
+  int axis;
+  int power;
+  PerItem<T> factors;
+};
+
+// The grid has a copy for each channel of each item.
+template <class T>
+__global__ void __launch_bounds__(kThreads)
+    convolve_axis(cuda::RepeatedGrid grid, Pass<T> pass, const T* __restrict__ source,
+                  T* __restrict__ target) {
+  const int64_t point = grid.block() * kThreads + threadIdx.x;
+  if (point >= pass.points) return;
+  const int64_t item = grid.copy() / pass.channels;
+  const T scale = pass.scales.of(item)[pass.axis];
+  const T* factors = pass.factors.of(item);
+  const int64_t before = point / pass.stride % pass.size;
+  source += grid.copy() * pass.points;
+  const auto value_at = [&](int64_t offset) {
+    if (before + offset < 0 || before + offset >= pass.size) return T{0};
+    const int64_t other = point + offset * pass.stride;
+    return factors ? source[other] * factors[other] : source[other];
+  };
+  T sum = 0;
+  // The small weights come first, so that they are not rounded away.
+  for (int64_t offset = separable_radius(scale, pass.size); offset > 0; --offset) {
+    const T distance = offset * scale;
+    T weight = cuda::Math::exp(-distance * distance / 2);
+    for (int power = 0; power < pass.power; ++power) {
+      weight *= offset;
+    }
+    sum += weight * (value_at(-offset) + value_at(offset));
+  }
+  target[grid.copy() * pass.points + point] = pass.power == 0 ? sum + value_at(0) : sum;
+}
+
+}  // namespace
+
+template <class T>
+void separable_sum(const Window<T>& window, const SeparableSum<T>& sum) {
+  const Grid& shape = window.grid;
+  const int64_t count = window.batch * sum.channels * shape.points;
+  const Buffer<T> scratch(shape.axes > 1 ? count : 0);
+  const cuda::RepeatedGrid grid(shape.points, kThreads);
+  const T* source = sum.data;
+  for (int axis = shape.axes - 1; axis >= 0; --axis) {
+    T* const target = axis % 2 == 0 ? sum.output : scratch.data();
+    const Pass<T> pass{shape.points,      sum.channels,
+                       shape.sizes[axis], shape.strides[axis],
+                       window.scales,     axis,
+                       sum.powers[axis],  axis == shape.axes - 1 ? sum.factors : PerItem<T>{}};
+    cuda::launch(convolve_axis<T>, grid.times(window.batch * sum.channels, kThreads), grid, pass,
+                 source, target);
+    source = target;
+  }
+}
+
+template void separable_sum(const Window<float>&, const SeparableSum<float>&);
+template void separable_sum(const Window<double>&, const SeparableSum<double>&);
+
+}  // namespace torchops::direct

@@ -1,0 +1,1 @@
+"""What the lattice and the direct sums share, as two ways to one Gaussian sum."""
