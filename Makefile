@@ -51,7 +51,7 @@ lint: install $(VENV)/group-lint
 	$(BIN)/lint-imports
 	find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' | xargs $(BIN)/clang-format --dry-run -Werror
 
-bench: install $(VENV)/group-peers $(VENV)/group-models
+bench: install $(VENV)/group-peers $(VENV)/group-models $(VENV)/group-figures
 	for script in benchmarks/*_cpu.py; do $(BIN)/python $$script || exit; done
 
 figures: install $(VENV)/group-peers $(VENV)/group-models $(VENV)/group-figures

@@ -25,9 +25,8 @@ def run(script: str, *arguments: object) -> str:
 def picture_rows() -> Iterator[list[object]]:
     errors = re.findall(r"error ([\d.]+)", run("upsample_depth"))
     yield ["`upsample_depth.py`: mean error in disparity, bilinear and guided", *errors[-2:]]
-    for pos_grad in ("exact", "smooth"):
-        decibels = re.findall(r"([\d.]+) dB", run("learn_denoiser", "--pos-grad", pos_grad))
-        yield [f"`learn_denoiser.py --pos-grad {pos_grad}`: PSNR on an unseen photo", *decibels[1:]]
+    decibels = re.findall(r"([\d.]+) dB", run("learn_denoiser"))
+    yield ["`learn_denoiser.py`: PSNR on an unseen photo", *decibels[1:]]
     overlaps = re.findall(r"IoU ([\d.]+)", run("refine_mask"))
     yield ["`refine_mask.py`: IoU with a watershed segmentation of coins", *overlaps]
 

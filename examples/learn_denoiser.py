@@ -34,14 +34,13 @@ def main() -> None:
     parser.add_argument("--photo", type=Path, help="your own clean picture, to score on")
     parser.add_argument("--noise", type=float, default=0.1, help="its sigma, for colours in 0..1")
     parser.add_argument("--steps", type=int, default=200)
-    parser.add_argument("--pos-grad", choices=["exact", "smooth"], default="exact")
     parser.add_argument("--out", type=Path, default=Path("out/learn_denoiser.png"))
     options = parser.parse_args()
 
     torch.manual_seed(0)
     clean = load_photo(options.photo, "chelsea")
     noisy = clean + options.noise * torch.randn_like(clean)
-    denoiser = torchops.BilateralFilter(8.0, [0.08] * 3, learnable=True, pos_grad=options.pos_grad)
+    denoiser = torchops.BilateralFilter(8.0, [0.08] * 3, learnable=True)
     results = {"Noisy": noisy, "Before learning": denoiser(noisy).detach()}
     print(f"Before: {denoiser}")
     train(denoiser, load_photo(None, "coffee"), options.noise, options.steps)

@@ -1,4 +1,4 @@
-"""Upsamples a coarse depth map with holes, guided by a photo, by reading the filter at queries."""
+"""Upsamples a coarse depth map with holes, guided by a photo."""
 
 import argparse
 from pathlib import Path
@@ -11,9 +11,6 @@ from skimage import data as samples
 from torch import Tensor
 
 import torchops
-
-# Where the nearby samples of a like colour weigh less than this, bilinear takes over.
-FALLBACK_WEIGHT = 0.01
 
 
 def load_depth(path: Path) -> Tensor:
@@ -33,25 +30,11 @@ def load_depth(path: Path) -> Tensor:
     return depth.masked_fill(depth == 0, torch.inf)
 
 
-def bilinear(coarse: Tensor, factor: int, size: torch.Size) -> Tensor:
+def bilinear(coarse: Tensor, size: torch.Size) -> Tensor:
     """Interpolates between the samples that are not holes; NaN where all four are."""
     known = coarse.isfinite()
-    stack = torch.cat([torch.where(known, coarse, 0), known.float()], dim=1)
-    stack = F.pad(stack, (0, 1, 0, 1), mode="replicate")
-    extent = [(length - 1) * factor + 1 for length in stack.shape[2:]]
-    sums = F.interpolate(stack, extent, mode="bilinear", align_corners=True)
-    return (sums[:, :1] / sums[:, 1:])[..., : size[0], : size[1]]
-
-
-def guided(coarse: Tensor, photo: Tensor, factor: int, fallback: Tensor) -> Tensor:
-    axes = [torch.arange(float(length)) for length in photo.shape[2:]]
-    grid = torch.stack(torch.meshgrid(*axes, indexing="ij"))[None]
-    query = torch.cat([grid / (0.5 * factor), photo / 0.1], dim=1)
-    pos = query[..., ::factor, ::factor]
-    with_ones = torch.cat([coarse, torch.ones_like(coarse)], dim=1)
-    sums = torchops.permutohedral_filter(with_ones, pos, mask=coarse[:, 0].isfinite(), query=query)
-    trust = FALLBACK_WEIGHT * fallback.isfinite()
-    return (sums[:, :1] + trust * fallback.nan_to_num()) / (sums[:, 1:] + trust)
+    sums = F.interpolate(torch.cat([coarse.where(known, 0), known], dim=1), size, mode="bilinear")
+    return sums[:, :1] / sums[:, 1:]
 
 
 def main() -> None:
@@ -72,12 +55,19 @@ def main() -> None:
         photo, truth = load_photo(options.photo, ""), load_depth(options.depth)
     if photo.shape[2:] != truth.shape[2:]:
         parser.error(f"the photo is {tuple(photo.shape[2:])}, the depth {tuple(truth.shape[2:])}")
-    coarse = truth[..., :: options.factor, :: options.factor]
+    size = [max(length // options.factor, 1) for length in truth.shape[2:]]
+    coarse = F.interpolate(truth, size, mode="nearest-exact")
     if not coarse.isfinite().any():
         parser.error("the depth has only holes")
 
-    results = {"Bilinear": bilinear(coarse, options.factor, photo.shape[2:])}
-    results["Guided"] = guided(coarse, photo, options.factor, results["Bilinear"])
+    guided = torchops.bilateral_upsample(
+        coarse,
+        photo,
+        sigma_spatial=0.4 * options.factor,
+        sigma_color=0.1,
+        mask=coarse[:, 0].isfinite(),
+    )
+    results = {"Bilinear": bilinear(coarse, photo.shape[2:]), "Guided": guided}
     scored = truth.isfinite() & results["Bilinear"].isfinite()
     low, high = truth[scored].min(), truth[scored].max()
     panels = {"Photo": photo}

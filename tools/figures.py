@@ -1,4 +1,4 @@
-"""Runs the benchmarks, and rewrites every table of figures in the docs and the README's chart.
+"""Runs the benchmarks, and rewrites every table of figures in the docs and their charts.
 
 Use a quiet machine. Naming scripts runs only those.
 """
@@ -9,11 +9,13 @@ import subprocess
 import sys
 from collections.abc import Mapping
 
-from tools import doc_tables
+from tools import charts, doc_tables
 from tools.doc_tables import ROOT, Row
 
 SELF = "tools/figures.py"
 FILTER = "benchmarks/lattice_cpu.py", "Building and filtering"
+OPENCV = "benchmarks/bilateral_cpu.py", "Beside OpenCV"
+METHODS = "benchmarks/bilateral_cpu.py", "The two methods"
 CRF = "benchmarks/crf_cpu.py", "Dense CRF"
 LOSS = "benchmarks/logits_cpu.py", "Cross-entropy without page faults"
 LINEAR = "benchmarks/linear_cpu.py", "Linear cross-entropy"
@@ -52,6 +54,8 @@ def headline(tables: Tables) -> str:
     linear_gain = float(linear["Unfused, ms"]) / float(linear["torchops, ms"])
     return (
         "| | Beside | Speed-up |\n|---|---|--:|\n"
+        "| `bilateral_filter`, grey and colour, sigma 1 to 16 | OpenCV "
+        f"| {times(row(OPENCV, 'Geometric mean')['Speed-up'])} |\n"
         "| Building a lattice and filtering, over seven cases | pydensecrf "
         f"| {times(filters['Speed-up'])} |\n"
         "| A dense CRF, 512 x 512, 21 classes: the default sigmas; wider ones | pydensecrf "
@@ -63,24 +67,16 @@ def headline(tables: Tables) -> str:
     )
 
 
-def draw_chart(tables: Tables) -> None:
-    from matplotlib.figure import Figure
-
-    cases = [row for row in doc_tables.rows(tables[FILTER]) if row["C"]]
-    figure = Figure(figsize=(8, 3.4), layout="constrained")
-    axes = figure.subplots()
-    for name, shift, colour in (("pydensecrf", -0.2, "#b4b9c0"), ("torchops", 0.2, "#d9480f")):
-        milliseconds = [float(case[f"{name}, ms"]) for case in cases]
-        places = [index + shift for index in range(len(cases))]
-        bars = axes.barh(places, milliseconds, 0.4, color=colour, label=name)
-        axes.bar_label(bars, [case[f"{name}, ms"] for case in cases], padding=3, fontsize=8)
-    axes.set_yticks(range(len(cases)), [f"{case['name']}; {case['C']} channels" for case in cases])
-    axes.set_title("Building a lattice and filtering, in milliseconds", loc="left", fontsize=11)
-    axes.invert_yaxis()
-    axes.xaxis.set_visible(False)
-    axes.spines[["top", "right", "bottom"]].set_visible(False)
-    axes.legend(frameon=False, loc="upper right")
-    figure.savefig(ROOT / "docs" / "speed.png", dpi=110)
+def draw_charts(script: str, tables: Tables) -> None:
+    if script == FILTER[0]:
+        cases = [row for row in doc_tables.rows(tables[FILTER]) if row["C"]]
+        charts.draw_filter_times(cases, ROOT / "docs" / "speed.png")
+    if script == METHODS[0]:
+        methods, opencv = (
+            [row for row in doc_tables.rows(tables[source]) if row["name"] == "Colour"]
+            for source in (METHODS, OPENCV)
+        )
+        charts.draw_methods(methods, opencv, ROOT / "docs" / "methods.png")
 
 
 def main() -> None:
@@ -94,8 +90,7 @@ def main() -> None:
         measure(script)
         tables = doc_tables.marked()
         doc_tables.replace(SELF, {"Headline": headline(tables)})
-        if script == FILTER[0]:
-            draw_chart(tables)
+        draw_charts(script, tables)
 
 
 if __name__ == "__main__":

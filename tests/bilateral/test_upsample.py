@@ -11,15 +11,22 @@ import torchops
 from tests.direct.oracles import scaled, squared_distances, with_gradients
 from tests.lattice.oracles import pixel_grid, relative_error
 
-MODES = {1: "linear", 2: "bilinear", 3: "trilinear"}
+
+def at_samples(features, shape):
+    """The mean at a third and two thirds of each sample's pixels, by matrices of hat functions."""
+    for axis, coarse in enumerate(shape, start=2):
+        pixels = torch.arange(features.shape[axis], device=features.device).double()
+        ratio = len(pixels) / coarse
+        places = [pixels[:coarse] * ratio + (ratio - 1) * share for share in (1 / 3, 2 / 3)]
+        matrix = sum((1 - (pixels[:, None] - place).abs()).clamp(min=0) for place in places) / 2
+        features = (features.double().movedim(axis, -1) @ matrix).movedim(-1, axis)
+    return features
 
 
 def by_definition(data, guide, sigma_spatial, sigma_color, mask):
-    """A softmax over all the known samples, which torch's own interpolation places."""
+    """A softmax over the known samples."""
     grid = pixel_grid(*guide.shape[2:]).to(guide.device).expand(len(guide), -1, *guide.shape[2:])
-    coarse = [
-        F.interpolate(x.double(), data.shape[2:], mode=MODES[data.dim() - 2]) for x in (grid, guide)
-    ]
+    coarse = [at_samples(features, data.shape[2:]) for features in (grid, guide)]
     squared = sum(
         squared_distances(scaled(fine, sigma), scaled(samples, sigma))
         for fine, samples, sigma in zip(
@@ -60,6 +67,13 @@ def test_values_and_gradients(device, coarse, fine, guide_items):
         assert relative_error(actual, expected) < 1e-4
 
 
+def test_samples_lie_where_torch_puts_them(device):
+    ramp = torch.arange(12.0, device=device).view(1, 1, 12)
+    output = upsample(ramp, torch.zeros(1, 1, 42, device=device), sigma_spatial=3)
+    expected = F.interpolate(ramp, 42, mode="linear", align_corners=False)
+    assert_close(output[..., 12:-12], expected[..., 12:-12], rtol=0, atol=0.01)
+
+
 @pytest.mark.parametrize("sigma_color", [0.1, 1e-7])
 def test_one_known_sample_fills_any_hole(device, sigma_color):
     mask = torch.zeros(2, 3, 300, dtype=torch.bool, device=device)
@@ -91,8 +105,8 @@ def test_empty_inputs(device, shape):
 @pytest.mark.unemulated
 def test_it_beats_plain_interpolation_on_real_depth(device):
     left, _, disparity = photos.stereo_motorcycle()
-    photo = torch.from_numpy(left[100:356, 200:520] / 255).float().permute(2, 0, 1)[None].to(device)
-    truth = torch.from_numpy(disparity[100:356, 200:520])[None, None].to(device)
+    photo = torch.from_numpy(left / 255).float().permute(2, 0, 1)[None].to(device)
+    truth = torch.from_numpy(disparity)[None, None].to(device)
     known = truth.isfinite() & (torch.rand_like(truth) < 0.02)
     nearest = ndimage.distance_transform_edt(~known[0, 0].cpu().numpy(), return_indices=True)[1]
     results = upsample(truth, photo, 4, 0.08, known[:, 0]), truth[0, 0][tuple(nearest)]

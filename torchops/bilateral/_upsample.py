@@ -35,18 +35,27 @@ def _check_arguments(input: Tensor, guide: Tensor, mask: Tensor | None) -> None:
     check_point_count("guide", input.shape[0], guide)
 
 
+def _read_between(guide: Tensor, axis: int, numerators: Tensor, denominator: int) -> Tensor:
+    """Linear interpolation along one axis, at places that are exact fractions."""
+    before = numerators // denominator
+    fraction = (numerators % denominator).to(guide.dtype) / denominator
+    ends = guide.index_select(axis, before), guide.index_select(axis, before + (fraction > 0))
+    return torch.lerp(*ends, fraction.view(-1, *[1] * (guide.dim() - axis - 1)))
+
+
 def _at_samples(guide: Tensor, input: Tensor) -> tuple[Tensor, list[Tensor]]:
-    """The guide at the centres of the input's samples, and their places on each axis."""
+    """The guide at the input's samples, and their places on each axis.
+
+    It is read a third and two thirds of the way across the pixels that a sample covers. The centre
+    suits samples that were picked, and the mean those that were averaged; this suits both.
+    """
     lines = []
     for axis in range(2, guide.dim()):
         coarse, fine = input.shape[axis], guide.shape[axis]
-        # Twice the place times `coarse` is a whole number, so equal sizes give the guide itself.
-        scaled = (2 * torch.arange(coarse, device=guide.device) + 1) * fine - coarse
-        before = scaled // (2 * coarse)
-        fraction = (scaled % (2 * coarse)).to(guide.dtype) / (2 * coarse)
-        lines.append(before + fraction)
-        ends = guide.index_select(axis, before), guide.index_select(axis, before + (fraction > 0))
-        guide = torch.lerp(*ends, fraction.view(-1, *[1] * (guide.dim() - axis - 1)))
+        centers = 3 * ((2 * torch.arange(coarse, device=guide.device) + 1) * fine - coarse)
+        lines.append(centers.to(guide.dtype) / (6 * coarse))
+        first = _read_between(guide, axis, centers - (fine - coarse), 6 * coarse)
+        guide = (first + _read_between(guide, axis, centers + (fine - coarse), 6 * coarse)) / 2
     return guide, lines
 
 
