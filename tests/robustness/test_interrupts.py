@@ -68,10 +68,20 @@ def long_build():
     torchops.permutohedral_filter(pos[:, :1], pos)
 
 
+def wide_window():
+    image = torch.rand(1, 1, 2000, 2000)
+    torchops.bilateral_filter(image, sigma_spatial=500, sigma_color=1, method="direct")
+
+
+def dense_cloud():
+    torchops.gauss_transform(*torch.rand(2, 1, 1, 10**6))
+
+
 def check_ctrl_c():
     torch.set_num_threads(2)
     data, pos = torch.randn(2, 1, 3, 5000)
-    for call in (endless_crf, lambda: endless_crf(side=0), endless_drop_in, long_build):
+    crfs = endless_crf, lambda: endless_crf(side=0), endless_drop_in
+    for call in (*crfs, long_build, wide_window, dense_cloud):
         with signals_in_a_kernel(press_ctrl_c), pytest.raises(KeyboardInterrupt) as caught:
             call()
         assert caught.value.__context__ is None

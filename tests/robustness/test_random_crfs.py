@@ -7,6 +7,7 @@ from hypothesis import note
 
 import torchops
 from tests.crf.oracles import image_positions, lattice_matrix, matrix_loss, matrix_mean_field
+from tests.direct.oracles import window_matrix
 from tests.robustness import drawing
 from tests.robustness.drawing import assert_near, exact, for_random_cases, largest, strided
 
@@ -48,7 +49,7 @@ def test_mean_field(device, rng):
         assert_near(output, expected, 1 + expected.abs(), units)
 
 
-@for_random_cases(15)
+@for_random_cases(20)
 def test_a_masked_image_its_loss_and_their_gradients(device, rng):
     classes, dtype = drawing.length(rng, 40) + 1, drawing.float_dtype(rng)
     shape = [max(size, 1) for size in drawing.spatial_shape(rng, 150)]
@@ -61,14 +62,18 @@ def test_a_masked_image_its_loss_and_their_gradients(device, rng):
     weight = draw_compatibility(rng, classes)
     # Powers of two make the same positions in any precision.
     sigmas = {"sigma_spatial": rng.choice([0.25, 4, 2.0**40]), "sigma_color": rng.choice([1, 16])}
-    options = {"mask": strided(rng, mask, device), **sigmas}
+    method = rng.choice(["direct", "lattice"])
+    options = {"mask": strided(rng, mask, device), "method": method, **sigmas}
 
     def present(tensor):
         return tensor[:, :, mask[0].to(tensor.device)]
 
-    pos = present(image_positions(image, *sigmas.values()))
-    appearance = lattice_matrix(pos)
-    smoothness = lattice_matrix(present(image_positions(image[:, :0], 1, 1)))
+    def matrix(guide, *widths):
+        if method == "lattice":
+            return lattice_matrix(present(image_positions(guide, *widths)))
+        return window_matrix(guide, *widths)[:, mask.flatten()][..., mask.flatten()]
+
+    appearance, smoothness = matrix(image, *sigmas.values()), matrix(image[:, :0], 1, 1)
     given = exact(logits)
     expected = matrix_mean_field(present(given), [(appearance, weight), (smoothness, 3.0)], 2)
     image = strided(rng, image, device)
@@ -83,4 +88,4 @@ def test_a_masked_image_its_loss_and_their_gradients(device, rng):
         upstream = drawing.upstream_for(rng, result)
         (gradient,) = torch.autograd.grad(result, logits, upstream)
         (slope,) = torch.autograd.grad(oracle, given, exact(upstream))
-        assert_near(gradient, slope, largest(slope) + largest(upstream) / pos.shape[2], 2048)
+        assert_near(gradient, slope, largest(slope) + largest(upstream) / int(mask.sum()), 2048)
