@@ -68,9 +68,7 @@ def measure(case: Case) -> list[object]:
     # dense_crf's lattice is shifted, so it makes other errors of the same size.
     labels = functions["dense_crf"]()[0].argmax(0).flatten().numpy()
     assert np.mean(labels == expected.argmax(0)) > 0.97
-    times = {}
-    for name, function in functions.items():
-        times |= time_cpu({name: function}, repeats=3 if name == "pydensecrf" else 7)
+    times = time_cpu(functions, repeats=5 if case.classes * case.batch <= 21 else 3)
     gains = [times["pydensecrf"] / times[name] for name in ("dense_crf", "drop-in")]
     peaks = [in_fresh_process(peak_mib, case, name) for name in functions]
     return [case.name, *times.values(), *gains, *peaks]

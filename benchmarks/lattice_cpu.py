@@ -50,26 +50,24 @@ def check_against_peer(case: Case) -> None:
 def time_case(case: Case, repeats: int) -> dict[str, float]:
     check_against_peer(case)
     peer, data = Peer(case), case.data()
-    steps = {"reset": peer.reset, "step": peer.step, "both": peer.build_and_step}
-    times = time_cpu(steps, repeats=7)
-    times["peer"] = times["both"] - times["step"]
-
     inputs = data.clone().requires_grad_(), case.pos.clone().requires_grad_()
     cotangent, copy, lattice = torch.randn_like(data), data.clone(), torchops.Lattice(case.pos)
-    ours: dict[str, Callable[[], Any]] = {
+    threads = torch.get_num_threads()
+    contenders: dict[str, Callable[[], Any]] = {
+        "reset": peer.reset,
+        "step": peer.step,
+        "both": peer.build_and_step,
         "ours": lambda: torchops.permutohedral_filter(data, case.pos, True),
         "training": lambda: torch.autograd.grad(
             torchops.permutohedral_filter(*inputs, True), inputs, cotangent
         ),
         "reused": lambda: lattice.filter(data, True),
-        "copy": lambda: copy.copy_(data),
+        "to one thread": lambda: torch.set_num_threads(1),
+        "one thread": lambda: torchops.permutohedral_filter(data, case.pos, True),
+        "and back": lambda: torch.set_num_threads(threads),
     }
-    for name, contender in ours.items():
-        times |= time_cpu({name: contender}, repeats)
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    times |= time_cpu({"one thread": ours["ours"]}, repeats)
-    torch.set_num_threads(threads)
+    times = time_cpu(contenders, repeats) | time_cpu({"copy": lambda: copy.copy_(data)}, repeats)
+    times["peer"] = times["both"] - times["step"]
     times["floor"] = least_bytes(case, lattice.num_vertices) / (2 * data.nbytes) * times["copy"]
     times["vertices"] = lattice.num_vertices
     return times
@@ -169,7 +167,7 @@ def main() -> None:
     parser.add_argument("--only", choices=["time", "memory", "accuracy"])
     parser.add_argument("--photo", default="astronaut", help="a file, or a scikit-image name")
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--repeats", type=int, default=21)
+    parser.add_argument("--repeats", type=int, default=11)
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
     print(f"{describe('cpu')}; {options.photo}")

@@ -11,6 +11,7 @@ from torchops.crf._dense_crf import DenseCRF, dense_crf
 from torchops.crf._labels import logits_from_labels
 from torchops.crf._loss import DenseCRFLoss, dense_crf_loss
 from torchops.crf._mean_field import mean_field
+from torchops.crf._tuning import tune_dense_crf
 from torchops.criterion._scale_grad import ScaleGradFunction, scale_grad
 from torchops.criterion._scaled_criterion import ScaledCriterion
 from torchops.direct._transform import gauss_transform
@@ -58,6 +59,7 @@ __all__ = [
     "permutohedral_filter",
     "scale_grad",
     "softmax",
+    "tune_dense_crf",
     "vocab_parallel_cross_entropy",
 ]
 _publish(globals())

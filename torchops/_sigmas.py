@@ -11,7 +11,10 @@ from torchops._scales import Scales, checked_scales
 
 
 class Sigma:
-    """A Module's sigma. A learned one is the parameter `log_<name>`, so that it stays positive."""
+    """A Module's sigma. A learned one is the parameter `log_<name>`, so that it stays positive.
+
+    One that was never given is None.
+    """
 
     def __set_name__(self, owner: type, name: str) -> None:
         self.name = name
@@ -21,7 +24,7 @@ class Sigma:
             return self
         logarithm = getattr(module, f"log_{self.name}", None)
         if logarithm is None:
-            return getattr(module, f"_{self.name}")
+            return getattr(module, f"_{self.name}", None)
         logarithm = logarithm.to(compute_dtype(logarithm))
         # An infinite sigma ignores its axis; unmasked, its gradient would be 0 times infinity.
         return logarithm.masked_fill(logarithm == math.inf, math.inf).exp()

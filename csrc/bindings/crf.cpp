@@ -1,4 +1,4 @@
-// The fused mean field. torchops/crf/_operators.py declares it.
+// The fused mean field. torchops/crf/_fused.py declares it.
 #include "bindings/lattice_tensors.h"
 #include "bindings/window_tensors.h"
 #include "crf/mean_field.h"
@@ -74,10 +74,11 @@ struct Inputs : Named {
   LatticeTerms lattices = next<LatticeTerms>();
   GridTerms grids = next<GridTerms>();
   int64_t iterations = next<int64_t>();
-  bool log = next<bool>();
+  std::string result = next<std::string>();
+  bool keep_history = next<bool>();
 };
 
-Tensor crf_mean_field(Inputs& inputs) {
+std::tuple<Tensor, Tensor> crf_mean_field(Inputs& inputs) {
   const Tensor& logits = inputs.logits;
   const OptionalTensor& initial = inputs.initial;
   const OnDeviceOf device(logits);
@@ -90,6 +91,12 @@ Tensor crf_mean_field(Inputs& inputs) {
   require(inputs.lattices.scale.size() + inputs.grids.guide.size() >= 1 && inputs.iterations >= 1,
           "there must be at least one term and one iteration");
   const Tensor output = allocate(shape_of(logits), logits.scalar_type());
+  Shape history_shape = shape_of(logits);
+  history_shape.insert(history_shape.begin(), inputs.keep_history ? inputs.iterations : 0);
+  const Tensor history = allocate(history_shape, logits.scalar_type());
+  const Result result = inputs.result == "log"      ? Result::kLog
+                        : inputs.result == "scores" ? Result::kScores
+                                                    : Result::kProbabilities;
   visit_compute(float_dtype(logits), [&]<class T>() {
     MeanField<T> problem{logits.size(0),
                          static_cast<int>(logits.size(1)),
@@ -97,7 +104,8 @@ Tensor crf_mean_field(Inputs& inputs) {
                          pointer<const T>(logits),
                          pointer<const T>(initial),
                          pointer<T>(output),
-                         inputs.log,
+                         result,
+                         inputs.keep_history ? pointer<T>(history) : nullptr,
                          inputs.iterations,
                          {},
                          {}};
@@ -113,7 +121,7 @@ Tensor crf_mean_field(Inputs& inputs) {
     }
     require(run(problem), "logits must not hold NaN or +inf, nor -inf in every class of a point");
   });
-  return output;
+  return {output, history};
 }
 
 }  // namespace

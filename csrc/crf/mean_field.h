@@ -1,4 +1,4 @@
-// Mean-field inference without gradients. cpu/ and cuda/ each define `run`.
+// Mean-field inference. cpu/ and cuda/ each define `run`.
 #pragma once
 
 #include <vector>
@@ -44,6 +44,9 @@ struct GridTerm : Coupling<T> {
   }
 };
 
+// Scores are the logits plus the last messages, less each point's largest logit.
+enum class Result { kProbabilities, kLog, kScores };
+
 // The arrays are (batch, classes, points).
 template <class T>
 struct MeanField {
@@ -53,10 +56,17 @@ struct MeanField {
   const T* logits;
   const T* initial;  // Q to start from; if null, softmax(logits)
   T* output;
-  bool log;  // whether the output is log Q
+  Result result;
+  T* history;  // null, or one array after another, for the Q that each iteration starts from
   int64_t iterations;
   std::vector<Term<T>> terms;
   std::vector<GridTerm<T>> grid_terms;
+
+  // Where that Q goes. Only grid terms need it otherwise, and then it borrows the output.
+  T* probabilities(int64_t iteration) const {
+    if (history) return history + iteration * batch * classes * points;
+    return grid_terms.empty() ? nullptr : output;
+  }
 };
 
 // Returns false, with no output, if a point's logits have no softmax: a NaN, +inf, or only -inf.

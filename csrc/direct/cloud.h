@@ -49,11 +49,12 @@ struct Values {
 template <class T>
 void sort_points(int64_t items, const Points<T>& points, int32_t* order);
 
-// (items, targets): the squared distance to the nearest source, or 0 where either is missing.
+// (items, targets): the squared distance to the nearest source, up to the cloud's reach. It is 0
+// for an absent target, and in place of infinity.
 template <class T>
 void find_nearest(const Cloud<T>& cloud, T* squared_distances);
 
-// The output is 0 at absent targets.
+// The output is 0 at absent targets. A source out of reach adds nothing, even if it holds NaN.
 template <class T>
 void cloud_sum(const Cloud<T>& cloud, const Values& data, const Values& output, bool normalize);
 

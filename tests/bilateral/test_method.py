@@ -20,7 +20,9 @@ CHOICES = [
     ((1, 90, 90), 4, "lattice"),
     ((1, 20, 20, 20), 2, "direct"),
     ((1, 20, 20, 20), 3, "lattice"),
-    ((3, 45, 45), 1e6, "direct"),
+    ((3, 32, 32), 1e6, "direct"),
+    ((3, 41, 41), 67, "lattice"),
+    ((1, 12, 12, 12, 12), 50, "lattice"),
     ((1, 3, 4000), 20, "direct"),  # The window is clipped to three rows.
     ((1, 200, 200), (0.5, 15), "direct"),
     ((0, 300, 300), 100, "direct"),
@@ -80,7 +82,7 @@ def test_transforms_choose_as_eager_code_does(device):
 
 
 @pytest.mark.compiles
-@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("dynamic", [False, True])
 def test_one_graph_serves_a_tensor_sigma_on_either_side(device, dynamic):
     torch.compiler.reset()
     compiled = torch.compile(filtered, fullgraph=True, backend="aot_eager", dynamic=dynamic)
@@ -112,6 +114,29 @@ def test_a_program_and_a_trace_choose_anew_for_each_size():
     for function in (program, torch.jit.trace(module, small)):
         for image in (small, torch.rand(1, 3, 60, 70)):
             assert_close(function(image), module(image))
+
+
+@pytest.mark.compiles
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+def test_a_trace_of_one_item_takes_a_batch():
+    def run(image, sigmas):
+        refined = torchops.dense_crf(
+            image, image, sigma_spatial=sigmas, sigma_color=0.3, iterations=1
+        )
+        return filtered(image, 12.0) + filtered(image, sigmas) + refined
+
+    traced = torch.jit.trace(run, (torch.rand(1, 3, 8, 9), torch.ones(1, 1)))
+    batch = torch.rand(2, 3, 40, 50), torch.tensor([[2.0], [20.0]])
+    assert_close(traced(*batch), run(*batch))
+
+
+@pytest.mark.compiles
+def test_numbers_under_dynamic_shapes():
+    torch.compiler.reset()
+    module = torchops.BilateralFilter(6.0, 0.3)
+    compiled = torch.compile(module, fullgraph=True, backend="aot_eager", dynamic=True)
+    for image in (torch.rand(2, 3, 9, 10), torch.rand(4, 3, 50, 60)):
+        assert_close(compiled(image), module(image))
 
 
 def test_the_lattice_with_exact_gradients_is_the_permutohedral_filter(device):

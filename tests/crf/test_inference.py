@@ -60,7 +60,7 @@ def test_a_given_start_and_unequal_factors(device, classes):
     term = Term(build_lattice(pos.to(device)), sending, receiving, diagonal)
     messages = (initial * sending) @ lattice_matrix(pos).mT.to(logits) * receiving
     expected = (logits + messages * diagonal[:, None]).softmax(1)
-    actual = infer(logits, [term], 1, log=False, initial=initial)
+    actual = infer(logits, [term], 1, result="probabilities", initial=initial)
     assert_close(actual, expected, **TOLERANCES[torch.float32])
 
 

@@ -77,6 +77,24 @@ def test_a_query_depends_on_no_other(device, normalize):
     assert torch.equal(together, torch.cat(apart, dim=2))
 
 
+@pytest.mark.parametrize("plain", [False, True])
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+def test_data_that_is_not_finite_spoils_only_the_points_in_its_reach(device, value, plain):
+    pos, data = (
+        torch.arange(100.0, device=device).view(1, 1, -1),
+        torch.ones(1, 2, 100, device=device),
+    )
+    expected = true_transform(data, pos).float()
+    data[0, 0, 50], expected[0, 0, 43:58] = value, value
+    points = Points(pos, torch.ones(1, 100, dtype=torch.bool, device=device))
+    actual = (
+        _reference.cloud_sum(data, points, points, 50, False)
+        if plain
+        else torchops.gauss_transform(data, pos)
+    )
+    assert_close(actual, expected, equal_nan=True)
+
+
 @pytest.mark.parametrize("distance", [9, 30, 1e3, 1e5, 1e10])
 def test_a_far_query_gets_the_weighted_mean(device, distance):
     pos = torch.tensor([[[0.0, 0.0, -5.0], [0.0, 1.0, 0.5]]], device=device)

@@ -131,11 +131,13 @@ def test_it_is_within_two_percent_of_the_true_filters_change(device, sigma, nois
     assert relative_error(actual - image, expected - image) < 0.02
 
 
-def test_large_guide_values_keep_their_differences(device):
-    offsets = torch.randint(8, (1, 1, 12, 12), device=device).float()
-    data = torch.randn_like(offsets)
-    actual = direct(data, offsets + 2**23, sigma_spatial=2, sigma_color=1.7)
-    assert_close(actual, window_filter(data, offsets, sigma_spatial=2, sigma_color=1.7).float())
+@pytest.mark.parametrize("sigma_color", [1.7, (1.7, 2.3)])
+@pytest.mark.parametrize("unit", [1, 2.0**-30, 2.0**30])
+def test_large_guide_values_keep_their_differences(device, sigma_color, unit):
+    offsets = torch.randint(8, (1, 2, 12, 12), device=device).float()
+    data, sigmas = torch.randn_like(offsets), offsets.new_tensor(sigma_color)
+    actual = direct(data, (offsets + 2**23) * unit, sigma_spatial=2, sigma_color=sigmas * unit)
+    assert_close(actual, window_filter(data, offsets, sigma_spatial=2, sigma_color=sigmas).float())
 
 
 @pytest.mark.parametrize("guide_channels", [0, 2])

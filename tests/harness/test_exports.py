@@ -45,7 +45,7 @@ def names(target, answer):
 
 def test_the_table_has_every_call():
     assert set(TABLE) == set(CALLS)
-    assert set(torchops.__all__) - set(TABLE) == {"__version__", "info"}
+    assert set(torchops.__all__) - set(TABLE) == {"__version__", "info", "tune_dense_crf"}
 
 
 def saved_trace(module, arguments):

@@ -4,6 +4,7 @@ from torch import Tensor
 
 from torchops._channel_first import check_batch, check_channel_first, check_mask, check_same_points
 from torchops._checks import check_device, check_flag
+from torchops._sums.shapes import common_items
 
 MAX_POSITION = 1e11
 
@@ -41,4 +42,4 @@ def count_items(
         if items != 1 and items != tensor.shape[0]:
             raise ValueError(f"{name} must have batch size {items} or 1, got {tensor.shape[0]}")
         items = tensor.shape[0]
-    return items
+    return common_items(pos, mask, query, query_mask)

@@ -1,9 +1,12 @@
 """Shapes and layouts of channel-first tensors, whose batch size may be 1 for a whole batch."""
 
+from functools import reduce
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from torchops._harness import modes
 
 
 def is_channels_last(data: Tensor) -> bool:
@@ -27,11 +30,13 @@ def by_channel(values: Tensor, like: Tensor) -> Tensor:
 def common_items(*tensors: Tensor | None) -> int:
     """The batch size that they broadcast to."""
     sizes = [tensor.shape[0] for tensor in tensors if tensor is not None]
+    if modes.is_jit_traced():  # Sizes are tensors then, and may be 1 only in the example.
+        return reduce(lambda one, other: torch.where(one == 1, other, one), sizes)  # type: ignore
     return next((size for size in sizes if size != 1), sizes[0])
 
 
 def for_items(tensor: Tensor | None, items: int) -> Any:
-    if tensor is None or tensor.shape[0] == items:
+    if tensor is None or (not modes.is_jit_traced() and tensor.shape[0] == items):
         return tensor
     return tensor.expand(items, *tensor.shape[1:])
 

@@ -87,9 +87,8 @@ class Sigmas(NamedTuple):
             if isinstance(values, Tensor) and not (values > 0).all():
                 return f"{name} must be positive, got {values.tolist()}"
         if not (guide.isfinite() if mask is None else guide.isfinite() | ~mask.unsqueeze(1)).all():
-            return (
-                f"{guide_name} must be finite wherever it is not masked, but holds NaN or infinity"
-            )
+            where = "" if mask is None else " wherever it is not masked"
+            return f"{guide_name} must be finite{where}, but holds NaN or infinity"
         return f"{pos_name} must be finite and within the limit of 1e11; is a sigma too small?"
 
 

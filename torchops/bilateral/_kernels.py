@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from torchops._harness import modes
-from torchops._sums.shapes import pixel_lines
+from torchops._sums.shapes import common_items, pixel_lines
 from torchops.bilateral._guide import Sigmas, Units
 from torchops.bilateral._method import takes_window
 from torchops.direct import Window, checked_window, filter_in
-from torchops.lattice import BuiltLattice, build_lattice, filter_on
+from torchops.lattice import BuiltLattice, build_lattice, check_size, filter_on
 
 Kernel = BuiltLattice | Window
 
@@ -52,6 +52,12 @@ def guided_kernels(
     """For a checked float `guide`. Where there are two, each masks the items of the other."""
     modes.fix_in_trace(guide, axes=[1])
     units = sigmas.units(guide, batch)
+    check_size(
+        guide_name,
+        common_items(guide, mask, *units),
+        guide.shape[1] + guide.dim() - 2,
+        guide.shape[2:],
+    )
     choice = takes_window(sigmas, units, guide) if method == "auto" else method == "direct"
 
     def make(pos_name: str) -> list[Kernel]:

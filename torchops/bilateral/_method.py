@@ -22,12 +22,11 @@ from torchops.lattice import POS_GRAD_CHOICES
 
 METHOD_CHOICES = ("auto", "direct", "lattice")
 
-# Up to this many pairs in an item, as in any 45 x 45 image, the window takes about a millisecond.
-_FEW_PAIRS = 2**22
-# A box of this many points, with a grey guide on one axis. The lattice gets slower and less
-# accurate with each further axis and channel, so the limit rises with them.
-_MOST_TAPS = 112
-_TAPS_PER_AXIS = 6
+# Up to this many pairs in an item, as in any 32 x 32 image, the window takes under a millisecond.
+_FEW_PAIRS = 2**20
+# The most points in a window's box, for a grey guide on 1, 2, 3 and more axes. The lattice gets
+# slower and less accurate with each further axis and channel, so the limit rises with them.
+_MOST_TAPS = (112, 672, 4032, 12096)
 # Without a guide the axes' taps add up. Past this, the lattice is right to a few parts in 1,000.
 _MOST_SEPARABLE_TAPS = 4096
 
@@ -57,7 +56,7 @@ def _fits_window(sigmas: Sequence[float], shape: Sequence[float], guide_channels
     sides = [min(2 * radius * sigma + 1, size) for sigma, size in zip(sigmas, shape, strict=True)]
     if guide_channels == 0:
         return sum(sides) <= _MOST_SEPARABLE_TAPS
-    most_taps = _MOST_TAPS * _TAPS_PER_AXIS ** (len(shape) - 1) * (1 + guide_channels) / 2
+    most_taps = _MOST_TAPS[min(len(shape), len(_MOST_TAPS)) - 1] * (1 + guide_channels) / 2
     taps = math.prod(sides)
     return bool(taps <= most_taps or taps * math.prod(shape) <= _FEW_PAIRS)
 

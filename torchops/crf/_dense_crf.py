@@ -17,12 +17,19 @@ from torchops._sigmas import (
     keep_as_given,
     register_sigma,
 )
-from torchops.bilateral import ModuleWithMethod, Sigmas, check_guide, check_method, guided_kernels
+from torchops.bilateral import (
+    ModuleWithMethod,
+    Sigmas,
+    check_guide,
+    check_method,
+    float_guide,
+    guided_kernels,
+)
 from torchops.crf._compatibility import Compatibility, checked_compatibility
-from torchops.crf._image import checked_image, color_sigma
+from torchops.crf._image import color_sigma
 from torchops.crf._iterations import checked_iterations
 from torchops.crf._logits import check_logits
-from torchops.crf._mean_field import refine
+from torchops.crf._parts import Terms, refine_in_parts
 
 _UINT8_SIGMA_COLOR = 3.0
 
@@ -43,6 +50,8 @@ def dense_crf(
     pos_grad: str = "smooth",
 ) -> Tensor:
     """Refines a segmentation so that it follows the image's edges. The defaults are DeepLab's.
+
+    They suit photos, and can do harm on other data: :func:`tune_dense_crf` finds better ones.
 
     It is :func:`mean_field` with two terms: appearance, over position and colour, and smoothness,
     over position alone. Sigmas and weights may be tensors, which receive gradients, and a sigma
@@ -80,22 +89,30 @@ def dense_crf(
     """
     if has_subclass(logits, image, sigma_spatial, sigma_color, smooth_sigma, spacing, mask):
         return call_on_subclasses(dense_crf, locals())
-    guide = checked_image(logits, image, mask)
+    check_logits(logits, mask)
+    check_guide("logits", logits, "image", image, mask)
     iterations = checked_iterations("iterations", iterations)
     sigma_color = color_sigma(sigma_color, image, _UINT8_SIGMA_COLOR)
-    appearance_weight = checked_compatibility("weight", weight, logits.shape[1])
-    smoothness_weight = checked_compatibility("smooth_weight", smooth_weight, logits.shape[1])
+    weights = [
+        checked_compatibility(name, value, logits.shape[1])
+        for name, value in (("smooth_weight", smooth_weight), ("weight", weight))
+    ]
     check_method(method, pos_grad)
-    options = mask, logits.shape[0], method, pos_grad
-    appearance = guided_kernels(
-        "image", guide, Sigmas(sigma_spatial, sigma_color, spacing), *options
-    )
-    no_channels = guide.new_empty((1, 0, *guide.shape[2:]))
-    smooth_sigmas = Sigmas(smooth_sigma, 1.0, spacing, "smooth_sigma")
-    smoothness = guided_kernels("image", no_channels, smooth_sigmas, *options)
-    terms = [(kernel, smoothness_weight) for kernel in smoothness]
-    terms += [(kernel, appearance_weight) for kernel in appearance]
-    return refine(logits, terms, iterations, mask)
+    sigmas = [
+        Sigmas(smooth_sigma, 1.0, spacing, "smooth_sigma"),
+        Sigmas(sigma_spatial, sigma_color, spacing),
+    ]
+
+    def terms_of(image: Tensor, mask: Tensor | None, sigmas: list[Sigmas], batch: int) -> Terms:
+        guide = float_guide(image, logits)
+        guides = guide.new_empty((1, 0, *guide.shape[2:])), guide
+        return [
+            (kernel, own_weight)
+            for own_guide, own, own_weight in zip(guides, sigmas, weights, strict=True)
+            for kernel in guided_kernels("image", own_guide, own, mask, batch, method, pos_grad)
+        ]
+
+    return refine_in_parts(logits, image, mask, sigmas, weights, terms_of, iterations)
 
 
 def _product(left: Tensor, right: Tensor) -> Tensor:
@@ -111,7 +128,8 @@ class DenseCRF(ModuleWithMethod):
     """:func:`dense_crf` as a layer, as in CRF-as-RNN. It starts out equal to the function.
 
     It takes that function's options, and ``forward(logits, image, *, spacing=None, mask=None)`` has
-    its shapes and errors. ``logits`` is ``(B, num_classes, *S)``.
+    its shapes and errors. ``logits`` is ``(B, num_classes, *S)``. A call's ``spacing`` replaces the
+    Module's.
 
     With ``learnable``, its parameters are ``log_sigma_spatial``, ``log_sigma_color`` and
     ``log_smooth_sigma``, so the sigmas stay positive; ``weight`` and ``smooth_weight``; and
@@ -134,6 +152,7 @@ class DenseCRF(ModuleWithMethod):
     sigma_spatial = Sigma()
     sigma_color = Sigma()
     smooth_sigma = Sigma()
+    spacing = Sigma()
 
     def __init__(
         self,
@@ -146,6 +165,7 @@ class DenseCRF(ModuleWithMethod):
         weight: Compatibility = 4.0,
         smooth_sigma: Scales = 1.0,
         smooth_weight: Compatibility = 3.0,
+        spacing: Scales | None = None,
         method: str = "auto",
         pos_grad: str = "smooth",
     ) -> None:
@@ -155,6 +175,8 @@ class DenseCRF(ModuleWithMethod):
         self.learnable = bool(learnable)
         self.iterations = checked_iterations("iterations", iterations)
         self._needs_uint8 = sigma_color is None
+        if spacing is not None:
+            register_sigma(self, "spacing", spacing, learnable=False)
         register_sigma(self, "sigma_spatial", sigma_spatial, learnable)
         register_sigma(
             self,
@@ -212,7 +234,7 @@ class DenseCRF(ModuleWithMethod):
             weight=self._mixed(self.weight),
             smooth_sigma=self.smooth_sigma,
             smooth_weight=self._mixed(self.smooth_weight),
-            spacing=spacing,
+            spacing=self.spacing if spacing is None else spacing,
             mask=mask,
             method=self.method,
             pos_grad=self.pos_grad,
@@ -221,5 +243,6 @@ class DenseCRF(ModuleWithMethod):
     def extra_repr(self) -> str:
         names = ("sigma_spatial", "sigma_color", "weight", "smooth_sigma", "smooth_weight")
         values = ", ".join(f"{name}={describe(getattr(self, name))}" for name in names)
+        values += "" if self.spacing is None else f", spacing={describe(self.spacing)}"
         options = f"learnable={self.learnable}, iterations={self.iterations}"
         return f"{self.num_classes}, {options}, {values}, {self.method_repr()}"

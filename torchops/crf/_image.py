@@ -23,6 +23,7 @@ def color_sigma(sigma_color: Scales | None, image: Tensor, default: float) -> Sc
         raise ValueError(
             f"sigma_color must be given, in the image's own units, for an image of {image.dtype}. "
             f"The default, {default:g}, is for uint8; for a 0..1 image it would be "
-            f"{default:g}/255 = {default / 255:.4f}"
+            f"{default:g}/255 = {default / 255:.4f}, and for a normalised one that over each "
+            "channel's std. tune_dense_crf finds it from a few labelled examples"
         )
     return default

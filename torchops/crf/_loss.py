@@ -11,9 +11,9 @@ from torchops._numerics import reciprocal_or_zero
 from torchops._scales import Scales, per_axis
 from torchops._sigmas import Sigma, describe, register_sigma
 from torchops.bilateral import ModuleWithMethod, Sigmas, check_method, filter_guided, guided_kernels
-from torchops.crf import _operators
 from torchops.crf._image import checked_image, color_sigma
 from torchops.crf._logits import class_logits
+from torchops.crf._peak import checked_peak
 from torchops.logits import softmax
 
 _UINT8_SIGMA_COLOR = 15.0
@@ -89,7 +89,7 @@ def dense_crf_loss(
     sigma_color = color_sigma(sigma_color, image, _UINT8_SIGMA_COLOR)
     check_method(method, pos_grad)
     batch, scores = logits.shape[0], class_logits(logits, mask)
-    probabilities = softmax(scores - _operators.checked_peak(scores.detach()), 1)
+    probabilities = softmax(scores - checked_peak(scores.detach()), 1)
     if _checked_scale_factor(scale_factor) < 1 and probabilities.numel() > 0:
         modes.fix_in_trace(logits, axes=range(2, logits.dim()))
         shape = logits.shape[2:]
@@ -138,9 +138,7 @@ class DenseCRFLoss(ModuleWithMethod):
         super().__init__(method, pos_grad)
         self.scale_factor = _checked_scale_factor(scale_factor)
         register_sigma(self, "sigma_spatial", sigma_spatial, learnable=False)
-        if sigma_color is None:
-            self._sigma_color = None
-        else:
+        if sigma_color is not None:
             register_sigma(self, "sigma_color", sigma_color, learnable=False)
 
     def forward(

@@ -11,11 +11,12 @@ from torchops._channel_first import check_channel_first, check_same_points
 from torchops._harness import modes
 from torchops._harness.subclasses import call_on_subclasses, has_subclass
 from torchops._numerics import compute_dtype
-from torchops.bilateral import Kernel, apply_kernel
+from torchops.bilateral import Kernel
 from torchops.crf._compatibility import Compatibility, checked_compatibility
-from torchops.crf._inference import Term, infer
+from torchops.crf._inference import infer
 from torchops.crf._iterations import checked_iterations
 from torchops.crf._logits import check_logits, class_logits
+from torchops.crf._term import symmetric_term
 from torchops.lattice import (
     BuiltLattice,
     Lattice,
@@ -24,20 +25,6 @@ from torchops.lattice import (
     check_limits,
 )
 from torchops.logits import log_softmax
-
-
-def _symmetric_term(kernel: Kernel, compatibility: float | Tensor, logits: Tensor) -> Term:
-    """n^-1/2 K n^-1/2, with n = K 1 over the points that are present."""
-    present = kernel.present()
-    normalizer = apply_kernel(kernel, present.to(logits.dtype))
-    factor = torch.where(present, normalizer, 1).rsqrt() * present
-    if isinstance(compatibility, Tensor):
-        values = compatibility.to(logits)
-    else:
-        values = logits.new_full((), compatibility)
-    return Term(
-        kernel, factor, factor, values if values.dim() == 2 else values.expand(logits.shape[1])
-    )
 
 
 def _own_log_softmax(logits: Tensor, dtype: torch.dtype) -> Tensor:
@@ -55,7 +42,7 @@ def refine(
 ) -> Tensor:
     """`mean_field` on checked arguments, whose kernels have no point outside the mask."""
     scores = class_logits(logits, mask)
-    output = infer(scores, [_symmetric_term(*term, scores) for term in terms], iterations)
+    output = infer(scores, [symmetric_term(*term, scores) for term in terms], iterations)
     is_binary = logits.shape[1] == 1
     if is_binary:
         output = output[:, 1:] - output[:, :1]

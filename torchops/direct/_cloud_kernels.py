@@ -1,5 +1,6 @@
 """A cloud as one value, and its operators that have no derivative. csrc/direct/cloud.h explains."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -41,10 +42,10 @@ class Cloud(NamedTuple):
     def towards(self, target: Points) -> "Cloud":
         return Cloud(self.source, target, self.reach)
 
-    def from_nearest(self) -> "Cloud":
-        """With each target shifted so that its nearest source weighs 1."""
+    def from_nearest(self, limit: float = math.inf) -> "Cloud":
+        """With each target shifted so that its nearest source weighs 1, or at most by `limit`."""
         target = Points(*self.target[:3])
-        shifts = find_nearest(self.source.detached(), target.detached(), self.reach)
+        shifts = find_nearest(self.source.detached(), target.detached(), limit)
         return self.towards(Points(*target[:3], shifts))
 
 
@@ -68,7 +69,7 @@ class Nearest(Operator):
     Inputs = Cloud
 
     def reference(self, inputs: Cloud) -> Tensor:
-        return _reference.nearest(inputs.source, inputs.target)
+        return _reference.nearest(inputs.source, inputs.target).clamp(max=inputs.reach)
 
     def shapes(self, inputs: Cloud) -> Tensor:
         return inputs.target.pos.new_empty(inputs.target.present.shape)

@@ -14,7 +14,7 @@ SEPARABLE_REACH = 2 * math.pi**2
 
 def window_radius(axes: int) -> float:
     """It leaves out under 2% of the Gaussian's variance, which is what blurs a smooth image."""
-    return math.sqrt(math.pi**2 + axes * 4 / 3)
+    return math.sqrt(9.869604401089358 + axes * 4 / 3)  # pi^2; Dynamo would make math.pi symbolic.
 
 
 def window_reach(scales: Sequence[float]) -> float:

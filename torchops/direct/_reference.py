@@ -85,12 +85,19 @@ def nearest(source: Any, target: Any) -> Tensor:
     return least.nan_to_num(posinf=0)
 
 
+def _within_reach(data: Tensor, weights: Tensor) -> Tensor:
+    """data @ weights.mT, where a weight of 0 hides even a NaN."""
+    sums = [torch.where(weights > 0, weights * line[:, None], 0).sum(2) for line in data.unbind(1)]
+    return torch.stack(sums, dim=1)
+
+
 def cloud_sum(data: Tensor, source: Any, target: Any, reach: float, normalize: bool) -> Tensor:
     data, blocks = torch.where(source.present[:, None], data, 0), []
+    is_finite = data.isfinite().all()
     for excess in _excesses(source, target):
         weights = torch.where(excess <= reach, torch.exp(-excess / 2), 0)
         if normalize:
             weights = weights * reciprocal_or_zero(weights.sum(2, keepdim=True))
         with torch.autocast(data.device.type, enabled=False):
-            blocks.append(data @ weights.mT)
+            blocks.append(data @ weights.mT if is_finite else _within_reach(data, weights))
     return torch.where(target.present[:, None], torch.cat(blocks, dim=2), 0)

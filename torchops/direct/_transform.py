@@ -15,15 +15,22 @@ from torchops.direct._reach import cloud_reach
 _FAR = 512.0
 
 
-def _sum_at_queries(cloud: Cloud, shifts: Tensor, data: Tensor) -> Tensor:
-    nearest_weight = torch.exp(-shifts / 2)
+def _sum_at_queries(cloud: Cloud, data: Tensor) -> Tensor:
+    # Beyond this squared distance even the nearest source's weight is 0.
+    cloud = cloud.from_nearest(limit=1500.0 if cloud.source.pos.dtype == torch.float64 else 210.0)
+    assert cloud.target.shifts is not None
+    nearest_weight = torch.exp(-cloud.target.shifts / 2)
     reached = cloud.towards(cloud.target.only(nearest_weight > 0))
     return sum_over(reached, data, False) * nearest_weight[:, None]
 
 
-def _mean_at_queries(cloud: Cloud, shifts: Tensor, data: Tensor) -> Tensor:
-    is_far = shifts > _FAR
-    if shifts.dtype == widest_dtype(shifts) or (modes.is_readable(is_far) and not is_far.any()):
+def _mean_at_queries(cloud: Cloud, data: Tensor) -> Tensor:
+    if cloud.source.pos.dtype == widest_dtype(data):
+        return sum_over(cloud.from_nearest(), data, True)
+    cloud = cloud.from_nearest(limit=_FAR)
+    assert cloud.target.shifts is not None
+    is_far = cloud.target.shifts >= _FAR
+    if modes.is_readable(is_far) and not is_far.any():
         return sum_over(cloud, data, True)
     near = sum_over(cloud.towards(cloud.target.only(~is_far)), data, True)
     far = cloud.towards(cloud.target.only(is_far)).to(torch.float64).from_nearest()
@@ -87,8 +94,6 @@ def gauss_transform(
         output = sum_over(Cloud(source, source, cloud_reach(dtype)), data, bool(normalize))
     else:
         target = cloud_points("query", query.to(dtype), query_mask, items)
-        cloud = Cloud(source, target, cloud_reach(dtype)).from_nearest()
-        assert cloud.target.shifts is not None
         at_queries = _mean_at_queries if normalize else _sum_at_queries
-        output = at_queries(cloud, cloud.target.shifts, data)
+        output = at_queries(Cloud(source, target, cloud_reach(dtype)), data)
     return output.reshape(*data.shape[:2], *read_at.shape[2:]).to(data.dtype)

@@ -81,6 +81,7 @@ class WindowSum(Differentiable):
     ) -> Any:
         if not window_backward.runs_on(cotangent.device):
             return None
+        # Where the data was not kept, the kernels read only its shape.
         forward = saved if saved.data is not None else saved._replace(data=cotangent)
         return self._fitted(saved, wanted, *window_backward(cotangent, forward, *wanted))
 

@@ -10,7 +10,7 @@ namespace torchops::crf {
 template <class T>
 class GridMessages {
  public:
-  // Q is in the output. A first term that is separable overwrites it, once the others have read it.
+  // A first term that is separable uses the output. Q may be there too, so that term goes last.
   explicit GridMessages(const MeanField<T>& problem) : problem_(problem) {
     for (const GridTerm<T>& term : problem.grid_terms) {
       const bool is_in_place = filtered_.empty() && term.is_separable();
@@ -19,9 +19,9 @@ class GridMessages {
     }
   }
 
-  void deliver() const {
+  void deliver(const T* probabilities) const {
     for (size_t index = filtered_.size(); index-- > 0;) {
-      problem_.grid_terms[index].filter(problem_.output, problem_.classes, filtered_[index]);
+      problem_.grid_terms[index].filter(probabilities, problem_.classes, filtered_[index]);
     }
   }
 

@@ -1,6 +1,6 @@
 // One sweep over the points slices each term's messages, takes the softmax and splats it for the
 // next iteration, chunk by chunk. All lattices over the same points have the same tiles. Q goes to
-// memory only for grid terms, and then to the output's.
+// memory only for grid terms, or for backward.
 #include "crf/mean_field.h"
 
 #include <atomic>
@@ -57,16 +57,17 @@ class TileSweep {
     const T* source = (is_given ? problem_.initial : problem_.logits) + first;
     score_lookahead_.add(source, problem_.classes, points);
     grids_.look_ahead(batch_, score_lookahead_);
+    T* const target = is_last ? problem_.output : problem_.probabilities(sweep);
+    const Result result = is_last ? problem_.result : Result::kProbabilities;
     const bool has_long_chunks = problem_.classes > kManyClasses;
     bool valid = true;
     tile_.for_each_chunk([&](const Chunk& chunk) {
       if (has_long_chunks) check_interrupt();
       scores_.load(source + chunk.begin, points, chunk.count);
       if (sweep > 0) receive(chunk);
-      if (!is_given) valid &= scores_.softmax(is_last && problem_.log, chunk.count);
-      if (is_last || !problem_.grid_terms.empty()) {
-        scores_.store(problem_.output + first + chunk.begin, points, chunk.count);
-      }
+      if (!is_given && result != Result::kScores)
+        valid &= scores_.softmax(result == Result::kLog, chunk.count);
+      if (target) scores_.store(target + first + chunk.begin, points, chunk.count);
       if (!is_last && !messengers_.empty()) send(chunk, sweep > 0);
     });
     return valid;
@@ -165,7 +166,7 @@ bool run(const MeanField<T>& problem) {
       if (!TileSweep<T>(problem, messengers, grids, task / tiles, tile).run(sweep)) valid = false;
     });
     if (sweep == 0 && !valid) return false;
-    if (sweep < problem.iterations) grids.deliver();
+    if (sweep < problem.iterations) grids.deliver(problem.probabilities(sweep));
     for (size_t term = 0; sweep < problem.iterations && term < messengers.size(); ++term) {
       messengers[term].deliver(sweep + 1 == problem.iterations);
     }

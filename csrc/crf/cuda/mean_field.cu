@@ -1,6 +1,6 @@
 // Mean field on CUDA. Q is kept as the rows that splat reads, once for all terms. An iteration
 // splats and blurs each term, and one update slices them all, takes the softmax and writes the next
-// rows. Grid terms filter a second copy of Q, in the output.
+// rows. Grid terms filter a second copy of Q.
 #include <algorithm>
 
 #include "crf/cuda/grid_messages.h"
@@ -104,20 +104,27 @@ bool run(const MeanField<T>& problem) {
   Update<T> step{panels, problem.logits, peaks.data()};
   step.output = problem.output;
   step.rows = messengers.empty() ? nullptr : lattice::as_pieces(rows.data());
-  step.writes_output = !problem.grid_terms.empty();
+  step.planes = problem.probabilities(0);
   if (!start(step)) return false;
   if (problem.initial && step.rows) pack(panels, problem.initial, step.rows);
+  if (problem.initial && step.planes) {
+    const int64_t bytes = problem.batch * problem.classes * problem.points * sizeof(T);
+    cuda::check(cudaMemcpyAsync(step.planes, problem.initial, bytes, cudaMemcpyDeviceToDevice,
+                                cuda::stream()));
+  }
   step.has_collected = !problem.grid_terms.empty();
   for (int64_t iteration = 1; iteration <= problem.iterations; ++iteration) {
     check_interrupt();
     for (const Messenger<T>& messenger : messengers) {
       messenger.send(rows.data(), scratch.data());
     }
-    grids.collect(iteration == 1 && problem.initial ? problem.initial : problem.output);
-    if (iteration == problem.iterations) {
+    grids.collect(step.planes);
+    if (iteration < problem.iterations) {
+      step.planes = problem.probabilities(iteration);
+    } else {
       step.rows = nullptr;
-      step.writes_output = true;
-      step.log = problem.log;
+      step.planes = problem.output;
+      step.result = problem.result;
     }
     receive(step, messengers);
   }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "crf/cuda/inbox.h"
+#include "crf/mean_field.h"
 
 namespace torchops::crf {
 
@@ -22,9 +23,9 @@ struct Update {
   // scores that wait for the last panel's, and at last the result.
   T* output;
   bool has_collected;
-  Piece<T>* rows;      // (panels, batch, points, width) for Q; null unless a lattice is to read it
-  bool writes_output;  // with Q, for the grid terms, or with the result
-  bool log;            // whether that is log Q
+  Piece<T>* rows;  // (panels, batch, points, width) for Q; null unless a lattice is to read it
+  T* planes;       // (batch, classes, points), for Q or the result; it may be null, or `output`
+  Result result;
 };
 
 template <class T>

@@ -151,7 +151,8 @@ TORCHOPS_INLINE void add_weighted(int count, Weight weight, Source source, T* su
   }
 }
 
-// Calls emit(k, value), where value is start(k) after combine(value, own, source) for each channel.
+// Calls emit(k, value), where value is start(k) after combine(value, own, source, channel) for
+// each channel.
 template <int Size, class Start, class Own, class Source, class Combine, class Emit>
 TORCHOPS_INLINE void fold_channels(int count, Start start, Own own, Source source, Combine combine,
                                    Emit emit) {
@@ -164,13 +165,15 @@ TORCHOPS_INLINE void fold_channels(int count, Start start, Own own, Source sourc
     auto value = start(k);
 #pragma GCC unroll 4
     for (int channel = 0; channel < Size; ++channel) {
-      value = combine(value, held[channel], source(k, channel));
+      value = combine(value, held[channel], source(k, channel), channel);
     }
     emit(k, value);
   }
 }
 
-constexpr auto kAddProduct = [](auto sum, auto own, auto source) { return sum + own * source; };
+constexpr auto kAddProduct = [](auto sum, auto own, auto source, int) {
+  return sum + own * source;
+};
 
 // With d = source(k, axis) - own(axis): first[axis] += mass(k) * d, and with `WithSecond`,
 // second[axis] += mass(k) * d^2.

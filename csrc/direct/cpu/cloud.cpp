@@ -28,10 +28,11 @@ class Sources {
 template <class T>
 class NearestSearch {
  public:
-  NearestSearch(const Targets<T>& targets, const Tree<T>& tree, int64_t item)
+  NearestSearch(const Targets<T>& targets, const Tree<T>& tree, int64_t item, T limit)
       : targets_(targets), tree_(tree), item_(item) {
     // Nothing is nearer to an absent target than the -1 that it starts with.
-    best_ = targets.keep(Block<T>::all(kFarthest)) - Block<T>::all(1);
+    best_ =
+        smaller(targets.keep(Block<T>::all(kFarthest)) - Block<T>::all(1), Block<T>::all(limit));
     if (!is_empty(1)) search(1);
   }
 
@@ -71,6 +72,16 @@ class NearestSearch {
   Block<T> best_;
 };
 
+// Only then may a weight of 0 be multiplied, which is faster than leaving it out.
+template <class T>
+bool all_finite(const T* values, int64_t count) {
+  Block<T> zeros{};
+  for (int64_t index = 0; index < count; index += Block<T>::kLanes) {
+    zeros += Block<T>::load(values + index) * Block<T>{};
+  }
+  return zeros.sum() == 0;
+}
+
 }  // namespace
 
 template <class T>
@@ -82,8 +93,9 @@ void find_nearest(const Cloud<T>& cloud, T* squared_distances) {
   for_each_block(cloud, [&] {
     return [&](int64_t item, int64_t first) {
       const Targets<T> targets(cloud, tree, positions, item, first);
-      targets.write(output,
-                    [&](int) { return NearestSearch<T>(targets, tree, item).squared_distances(); });
+      targets.write(output, [&](int) {
+        return NearestSearch<T>(targets, tree, item, cloud.reach).squared_distances();
+      });
     };
   });
 }
@@ -96,6 +108,7 @@ void cloud_sum(const Cloud<T>& cloud, const Values& data, const Values& output, 
   const Leaves<T> values = arranged.values(cloud.source, data);
   constexpr int64_t kLanes = Block<T>::kLanes;
   const int channels = data.count();
+  const bool is_finite = all_finite(values.values, cloud.items * values.places * channels);
   for_each_block(cloud, [&] {
     return [&, sums = Buffer<T>(channels * kLanes)](int64_t item, int64_t first) {
       const Targets<T> targets(cloud, tree, positions, item, first);
@@ -105,7 +118,14 @@ void cloud_sum(const Cloud<T>& cloud, const Values& data, const Values& output, 
       std::fill_n(sums.data(), channels * kLanes, 0);
       targets.for_each_batch(weights, places, [&](int count, Block<T> total) {
         const Sources<T> sources(values, item, places, count);
-        for_each_group<6>(channels, [&]<int Size>(int channel) {
+        for (int channel = 0; !is_finite && channel < channels; ++channel) {
+          const auto in_reach = [&](int k, int) {
+            return weights[k].where_positive(sources.from(channel)(k, 0));
+          };
+          add_weighted<1, false>(
+              count, [&](int k) { return weights[k]; }, in_reach, &sums[channel * kLanes], kLanes);
+        }
+        for_each_group<6>(is_finite ? channels : 0, [&]<int Size>(int channel) {
           add_weighted<Size, false>(
               count, [&](int k) { return weights[k]; }, sources.from(channel),
               &sums[channel * kLanes], kLanes);
@@ -150,7 +170,7 @@ void target_gradient(const Cloud<T>& cloud, const Values& cotangent, const Value
         const Sources<T> coordinates(tree.points, item, places, count);
         for_each_group<3>(dims, [&]<int Size>(int axis) {
           add_moments<Size, false, T>(
-              count, [&](int k) { return weights[k] * dots[k]; },
+              count, [&](int k) { return weights[k].where_positive(weights[k] * dots[k]); },
               targets.channels_of(positions).from(axis), coordinates.from(axis),
               &moments[axis * kLanes], nullptr, kLanes);
         });

@@ -23,14 +23,12 @@ int lane_axis(const Grid& grid) {
   return best;
 }
 
-// Scaling the guide first would round values that are far larger than their differences. So one
-// scale for all channels is applied after subtracting, if kRemote stays remote under it.
+// Scaling the guide first would round values that are far larger than their differences. So it
+// gets only this power of two, and that only where kRemote would not be remote otherwise.
 template <class T>
-bool scales_differences(const Window<T>& window, int64_t item) {
-  const T* scales = window.scales.of(item) + window.grid.axes;
-  const bool is_shared =
-      std::count(scales, scales + window.guide.count, *scales) == window.guide.count;
-  return is_shared && *scales >= 1e-6 && *scales <= 1e6;
+T exact_part(T scale) {
+  if (scale >= 1e-6 && scale <= 1e6) return 1;
+  return scale > 0 && std::isfinite(scale) ? std::ldexp(T{1}, std::ilogb(scale)) : 0;
 }
 
 }  // namespace
@@ -73,7 +71,10 @@ Padded<T>::Padded(const Window<T>& window, int other_lines)
 template <class T>
 bool Padded<T>::is_own_guide(const Window<T>& window, const Channels& data) {
   for (int64_t item = 0; item < window.batch; ++item) {
-    if (!scales_differences(window, item)) return false;
+    const T* scales = window.scales.of(item) + window.grid.axes;
+    if (std::any_of(scales, scales + window.guide.count,
+                    [](T scale) { return exact_part(scale) != 1; }))
+      return false;
   }
   const Channels& guide = window.guide;
   return data.data == guide.data && data.count == guide.count &&
@@ -82,8 +83,9 @@ bool Padded<T>::is_own_guide(const Window<T>& window, const Channels& data) {
 }
 
 template <class T>
-T Padded<T>::guide_scale(int64_t item) const {
-  return scales_differences(window_, item) ? window_.scales.of(item)[grid_.axes] : 1;
+T Padded<T>::guide_scale(int64_t item, int channel) const {
+  const T scale = window_.scales.of(item)[grid_.axes + channel];
+  return exact_part(scale) > 0 ? scale / exact_part(scale) : 1;
 }
 
 template <class T>
@@ -187,7 +189,6 @@ void Padded<T>::write(const Segment& segment, T* from, const Channels& to, int c
 template <class T>
 void Padded<T>::fill_guide(const Segment& segment) const {
   const T* scales = window_.scales.of(segment.item) + grid_.axes;
-  const bool is_scaled = !scales_differences(window_, segment.item);
   for (int index = 0; index < lines_; ++index) {
     T* const values = line(segment, index);
     const T padding = index == 0 ? static_cast<T>(kRemote) : 0;
@@ -197,8 +198,9 @@ void Padded<T>::fill_guide(const Segment& segment) const {
     }
     if (index >= window_.guide.count) continue;
     read(segment, window_.guide, index, values);
-    for (int point = 0; is_scaled && point < segment.count; ++point) {
-      values[point] *= scales[index];
+    const T factor = exact_part(scales[index]);
+    for (int point = 0; factor != 1 && point < segment.count; ++point) {
+      values[point] *= factor;
     }
     if (index == 0) cover_masked(segment, padding, values);
   }

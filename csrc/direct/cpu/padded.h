@@ -61,8 +61,8 @@ class Padded {
   // The scales of the copy's axes.
   void spatial_scales(int64_t item, T* scales) const;
 
-  // What is left of the guide's scales for its lines' differences to be multiplied by.
-  T guide_scale(int64_t item) const;
+  // What is left of a guide channel's scale, for its line's differences to be multiplied by.
+  T guide_scale(int64_t item, int channel) const;
 
   T* line(const Segment& segment, int index) const {
     const int64_t row = segment.item % items_at_once_ * rows_ + segment.row;

@@ -78,6 +78,10 @@ class Pairs {
         sums_(depth_ * channels * length_),
         weights_(tap_array()) {
     padded.spatial_scales(band.item, scales_);
+    for (int channel = 0; channel < window.guide.count; ++channel) {
+      guide_scales_[channel] = padded.guide_scale(band.item, channel);
+      shares_scale_ &= guide_scales_[channel] == guide_scales_[0];
+    }
     std::fill_n(sums_.data(), depth_ * channels * length_, 0);
   }
 
@@ -134,7 +138,8 @@ class Pairs {
   }
 
   // Folds `channels` lines of both rows into `array`, at each of the run's pairs:
-  // start(tap, point), then combine(value, own, other) for each, and finish(value, tap, point).
+  // start(tap, point), then combine(value, own, other, channel) for each, and finish(value, tap,
+  // point).
   template <class Start, class Combine, class Finish>
   TORCHOPS_INLINE static void fold(const Run<T>& run, int own_line, int other_line, int channels,
                                    T* array, Start start, Combine combine, Finish finish) {
@@ -146,7 +151,10 @@ class Pairs {
           fold_channels<Size>(
               end.taps, [&](int tap) { return before(tap, point); },
               end.own_channels(own_line + first, point),
-              end.other_channels(other_line + first, point), combine,
+              end.other_channels(other_line + first, point),
+              [&](Block<T> value, Block<T> own, Block<T> other, int channel) {
+                return combine(value, own, other, first + channel);
+              },
               [&](int tap, Block<T> value) {
                 after(value, tap, point).store(values.at(tap, point));
               });
@@ -207,22 +215,29 @@ class Pairs {
   }
 
   void find_weights(const Run<T>& run) const {
-    const T scale = padded_.guide_scale(band_.item);
+    const T scale = shares_scale_ ? guide_scales_[0] : 1;
     const T unit = 1 / (scale * scale);
     T spatial[kTaps];  // squared distances, in the units of the guide's lines
     for (int tap = 0; tap < run.near.taps; ++tap) {
       const T distance = (run.first_offset + tap) * scales_[padded_.grid().axes - 1];
       spatial[tap] = (run.squared + distance * distance) * unit;
     }
-    fold(
-        run, 0, 0, window_.guide.count, weights_.data(),
-        [&](int tap, int64_t) { return Block<T>::all(spatial[tap]); },
-        [](Block<T> sum, Block<T> own, Block<T> other) {
-          return sum + (other - own) * (other - own);
-        },
-        [falloff = Falloff<T, 4>(kNegligible, scale)](Block<T> squared, int, int64_t) {
-          return falloff(squared);
-        });
+    const auto weigh_by = [&](auto scaled) {
+      fold(
+          run, 0, 0, window_.guide.count, weights_.data(),
+          [&](int tap, int64_t) { return Block<T>::all(spatial[tap]); },
+          [=](Block<T> sum, Block<T> own, Block<T> other, int channel) {
+            const Block<T> difference = scaled(other - own, channel);
+            return sum + difference * difference;
+          },
+          [falloff = Falloff<T, 4>(kNegligible, scale)](Block<T> squared, int, int64_t) {
+            return falloff(squared);
+          });
+    };
+    if (shares_scale_) return weigh_by([](Block<T> difference, int) { return difference; });
+    weigh_by([this](Block<T> difference, int channel) {
+      return difference * Block<T>::all(guide_scales_[channel]);
+    });
   }
 
   const Window<T>& window_;
@@ -235,6 +250,8 @@ class Pairs {
   Buffer<T> sums_;
   Buffer<T> weights_;
   T scales_[kMaxAxes];
+  T guide_scales_[kMaxAxes];
+  bool shares_scale_ = true;  // Then it is applied once, to the sum over the channels.
 };
 
 }  // namespace torchops::direct

@@ -111,7 +111,7 @@ class BandGradients {
       moments_of(row)[window_.grid.axes + channel] = sum_of(pairs_.sums(row, guides_ + channel));
       if (!gradients_.of_guide) continue;
       T* sums = pairs_.sums(row, channel);
-      const T factor = scales[channel] * padded_.guide_scale(band_.item);
+      const T factor = scales[channel] * padded_.guide_scale(band_.item, channel);
       std::transform(sums, sums + band_.count, sums, [=](T sum) { return sum * factor; });
       padded_.write(segment, sums, planes_of(gradients_.of_guide, guides_, window_.grid.points),
                     channel);
@@ -174,7 +174,6 @@ void write_scale_gradients(const Window<T>& window, const Padded<T>& padded, con
   const int features = window.features();
   const int64_t segments = padded.rows() * padded.columns();
   for (int64_t item = 0; item < window.batch; ++item) {
-    const double guide_scale = padded.guide_scale(item);
     for (int feature = 0; feature < features; ++feature) {
       double total = 0;
       for (int64_t index = 0; index < segments; ++index) {
@@ -183,6 +182,8 @@ void write_scale_gradients(const Window<T>& window, const Padded<T>& padded, con
       // The guide's lines hold its values times scale / guide_scale.
       const double scale = window.scales.of(item)[feature];
       const bool is_guide = feature >= window.grid.axes && scale > 0;
+      const double guide_scale =
+          is_guide ? padded.guide_scale(item, feature - window.grid.axes) : 1;
       const double factor = is_guide ? guide_scale * guide_scale / scale : scale;
       of_scales[item * features + feature] = -total * factor;
     }

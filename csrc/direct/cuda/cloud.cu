@@ -134,7 +134,7 @@ __global__ void __launch_bounds__(kThreads)
   const Target<T> target(grid, walk);
   if (!target.exists() || target.point() < 0) return;
   const Tree<T>& tree = walk.tree;
-  T best = kInfinity<T>;
+  T best = target.shift() > -kInfinity<T> ? walk.cloud.reach : 0;
   const auto try_leaf = [&](int64_t first_place) {
     const Line<T> squared = target.squared_distances(first_place);
 #pragma unroll
@@ -142,7 +142,7 @@ __global__ void __launch_bounds__(kThreads)
       best = fmin(best, value);
     }
   };
-  if (target.shift() > -kInfinity<T>) {
+  if (best > 0) {
     int64_t node = 1;
     while (node < tree.first_leaf) {
       node *= 2;
@@ -158,12 +158,13 @@ __global__ void __launch_bounds__(kThreads)
       best < kInfinity<T> ? best : 0;
 }
 
+// A factor of 0 in `a` hides even a NaN in `b`.
 template <class T>
 __device__ __forceinline__ T dot(const Line<T>& a, const Line<T> b) {
   T sum = 0;
 #pragma unroll
   for (int lane = 0; lane < kLeaf; ++lane) {
-    sum += a.values[lane] * b.values[lane];
+    if (a.values[lane] != 0) sum += a.values[lane] * b.values[lane];
   }
   return sum;
 }
@@ -225,7 +226,8 @@ __global__ void __launch_bounds__(kThreads)
     }
 #pragma unroll
     for (int lane = 0; lane < kLeaf; ++lane) {
-      masses.values[lane] *= weights.values[lane];
+      masses.values[lane] =
+          weights.values[lane] > 0 ? masses.values[lane] * weights.values[lane] : 0;
     }
 #pragma unroll
     for (int axis = 0; axis < kAxes; ++axis) {

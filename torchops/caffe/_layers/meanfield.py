@@ -7,10 +7,12 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from torchops._harness import modes
+from torchops._numerics import reciprocal_or_zero
 from torchops.caffe._errors import Shape
 from torchops.caffe._fields import enum, positive, real, string
 from torchops.caffe._fillers import Filler
 from torchops.caffe._layers.base import Blob, Layer, Shapes, Tensors, built_in, widened
+from torchops.crf import Term, infer
 from torchops.lattice import build_lattice, filter_on
 from torchops.logits import softmax
 
@@ -19,26 +21,11 @@ _MAX_ITERATIONS = 10_000
 _MAX_IMAGE_CHANNELS = 30  # the lattice has at most 32 axes
 
 
-class _NormalizedFilter:
-    """The original's Gaussian filter, over positions (B, D, N).
-
-    The original takes four points at a time, so unless N is a multiple of 4 its lattice also has
-    the vertices of a point at the origin. That point carries no data, but relays the blur.
-    """
-
-    def __init__(self, pos: Tensor) -> None:
-        self.points = pos.shape[2]
-        self.spare = 1 if self.points % 4 else 0
-        self.lattice = build_lattice(F.pad(pos, (0, self.spare)), offset=False)
-        self.gain = 1 / self.blurred(torch.ones_like(pos[:, :1]))
-
-    def blurred(self, data: Tensor) -> Tensor:
-        if not self.spare:
-            return filter_on(self.lattice, data)
-        return filter_on(self.lattice, F.pad(data, (0, 1)))[..., : self.points]
-
-    def __call__(self, data: Tensor) -> Tensor:
-        return self.blurred(data) * self.gain
+def _term(pos: Tensor, spare: int, mix: Tensor) -> Term:
+    """The original's normalised filter, over positions (B, D, N) and `spare` more points."""
+    lattice = build_lattice(F.pad(pos, (0, spare)), offset=False)
+    sending = F.pad(torch.ones_like(pos[:, :1]), (0, spare))
+    return Term(lattice, sending, reciprocal_or_zero(filter_on(lattice, sending)), mix)
 
 
 @built_in("MultiStageMeanfield")
@@ -102,21 +89,26 @@ class MultiStageMeanfield(Layer):
         if bottoms[0].is_meta:  # a lattice's size depends on the image's values
             return [bottoms[0] + bottoms[1]]
         modes.fix_in_trace(bottoms[0], axes=[2, 3])  # The number of points decides on a spare one.
-        unary, scores = (widened(bottom).flatten(2) for bottom in bottoms[:2])
+        # The original takes four points at a time, so unless their number is a multiple of 4 its
+        # lattices also have a point at the origin. That one sends nothing, but relays the blur.
+        points = shape[2] * shape[3]
+        spare = 1 if points % 4 else 0
+        unary, scores = (F.pad(widened(bottom).flatten(2), (0, spare)) for bottom in bottoms[:2])
         colours = bottoms[2].detach().to(unary.dtype).flatten(2)
         rows, columns = (torch.arange(n, dtype=unary.dtype, device=unary.device) for n in shape[2:])
         xy = torch.stack(torch.meshgrid(columns, rows, indexing="xy")).flatten(1)[None]
-        spatial = _NormalizedFilter(xy / options.theta_gamma)
         features = (xy / options.theta_alpha).expand(shape[0], -1, -1), colours / options.theta_beta
-        bilateral = _NormalizedFilter(torch.cat(features, 1))
-
-        spatial_weight, bilateral_weight, compatibility = (widened(blob[0]) for blob in blobs)
-        spatial_mix = (-compatibility @ spatial_weight).expand(shape[0], -1, -1)
-        bilateral_mix = (-compatibility @ bilateral_weight).expand(shape[0], -1, -1)
-        for _ in range(options.num_iterations):
-            beliefs = softmax(scores, 1)
-            scores = torch.baddbmm(unary, spatial_mix, spatial(beliefs))
-            scores = torch.baddbmm(scores, bilateral_mix, bilateral(beliefs))
-        top = scores.reshape(shape).to(bottoms[0].dtype)
+        spatial_weight, bilateral_weight, compatibility = (widened(blob[0, 0]) for blob in blobs)
+        terms = [
+            _term(
+                xy / options.theta_gamma, spare, (-compatibility @ spatial_weight).to(unary.dtype)
+            ),
+            _term(
+                torch.cat(features, 1), spare, (-compatibility @ bilateral_weight).to(unary.dtype)
+            ),
+        ]
+        first = softmax(scores, 1, unary.dtype)
+        scores = infer(unary, terms, options.num_iterations, result="scores", initial=first)
+        top = scores[..., :points].reshape(shape).to(bottoms[0].dtype).contiguous()
         is_channels_last = bottoms[0].stride(1) == 1
         return [top.movedim(1, -1).contiguous().movedim(-1, 1) if is_channels_last else top]

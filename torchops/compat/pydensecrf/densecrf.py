@@ -266,7 +266,9 @@ class DenseCRF:
         self._add_term("features", self._padded("features", array), compat, kernel, normalization)
 
     def _infer(self, iterations: int, initial: Tensor | None = None) -> _Array:
-        probabilities = infer(self._logits, self._terms, iterations, log=False, initial=initial)
+        probabilities = infer(
+            self._logits, self._terms, iterations, result="probabilities", initial=initial
+        )
         rows = probabilities.numpy()
         rows[0, :, self._shape[1] :] = 0
         return rows[0, :, : self._shape[1]]

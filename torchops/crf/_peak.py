@@ -1,4 +1,4 @@
-"""The CRF's operators."""
+"""The check that logits have a softmax."""
 
 from typing import Any, NamedTuple
 
@@ -31,47 +31,4 @@ class CheckedPeak(Operator):
         return self.dispatch(self.Inputs(logits.flatten(0, 1))).unflatten(0, logits.shape[:2]), 0
 
 
-class Couplings(NamedTuple):
-    """In this and the next two, each list has an entry for each term."""
-
-    sending: list[Tensor]
-    receiving: list[Tensor]
-    compatibility: list[Tensor]
-
-
-class LatticeTerms(NamedTuple):
-    weights: list[Tensor]
-    corners: list[Tensor]
-    neighbors: list[Tensor]
-    schedule: list[Tensor]
-    scale: list[float]
-    couplings: Couplings
-
-
-class GridTerms(NamedTuple):
-    guide: list[Tensor]
-    scales: list[Tensor]
-    mask: list[Tensor]  # empty for none
-    couplings: Couplings
-
-
-class MeanField(Operator):
-    """All the iterations. Other devices compose them instead."""
-
-    name = "crf_mean_field"
-    waits = True
-
-    class Inputs(NamedTuple):
-        logits: Tensor
-        initial: Tensor | None
-        lattices: LatticeTerms
-        grids: GridTerms
-        iterations: int
-        log: bool
-
-    def shapes(self, inputs: Inputs) -> Tensor:
-        return inputs.logits.new_empty(inputs.logits.shape)
-
-
 checked_peak = CheckedPeak()
-mean_field = MeanField()

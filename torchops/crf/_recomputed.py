@@ -1,0 +1,133 @@
+"""Mean field that keeps only each iteration's Q, and makes its messages again in backward."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchops._harness import modes
+from torchops.crf._fused import can_fuse, infer_fused
+from torchops.crf._reference import iterate
+from torchops.crf._term import Term
+
+_SLOT = object()
+
+
+def _take_tensors(value: Any, tensors: list[Tensor]) -> Any:
+    """Moves those of nested tuples to `tensors`, and leaves a slot for each."""
+    if isinstance(value, Tensor):
+        tensors.append(value)
+        return _SLOT
+    if not isinstance(value, tuple):
+        return value
+    return tuple.__new__(type(value), [_take_tensors(part, tensors) for part in value])
+
+
+def _put_tensors(value: Any, tensors: Iterator[Tensor]) -> Any:
+    if not isinstance(value, tuple):
+        return next(tensors) if value is _SLOT else value
+    return tuple.__new__(type(value), [_put_tensors(part, tensors) for part in value])
+
+
+def _pull_back(
+    term: Term, probabilities: Tensor, of_scores: Tensor, totals: dict[Tensor, Any]
+) -> Tensor:
+    """The gradient of Q through one term's messages. Those of the term's tensors join `totals`."""
+    learned = [tensor for tensor in term.differentiable() if tensor in totals]
+    if not learned:
+        return term.adjoint().messages(of_scores)
+    with torch.enable_grad():
+        probabilities = probabilities.detach().requires_grad_()
+        messages = term.messages(probabilities)
+    gradients = torch.autograd.grad(
+        messages, [probabilities, *learned], of_scores, allow_unused=True
+    )
+    for tensor, gradient in zip(learned, gradients[1:], strict=True):
+        if gradient is not None:
+            totals[tensor] = gradient if totals[tensor] is None else totals[tensor] + gradient
+    return gradients[0]
+
+
+def _step_by_step(
+    skeleton: Any,
+    tensors: Sequence[Tensor],
+    wanted: Sequence[bool],
+    history: Sequence[Tensor],
+    upstream: Tensor,
+) -> list[Any]:
+    leaves = [
+        tensor.detach().requires_grad_(wants) for tensor, wants in zip(tensors, wanted, strict=True)
+    ]
+    logits, initial, terms = _put_tensors(skeleton, iter(leaves))
+    totals: dict[Tensor, Any] = {leaf: None for leaf in leaves if leaf.requires_grad}
+    of_scores, of_logits = upstream, upstream.clone()
+    for iteration in reversed(range(len(history))):
+        probabilities = history[iteration]
+        of_probabilities = _pull_back(terms[0], probabilities, of_scores, totals)
+        for term in terms[1:]:
+            of_probabilities += _pull_back(term, probabilities, of_scores, totals)
+        if iteration == 0 and initial is not None:
+            totals[initial] = of_probabilities
+            break
+        of_scores = of_probabilities.mul_(probabilities)
+        of_scores -= probabilities * of_scores.sum(1, keepdim=True)
+        of_logits += of_scores
+    totals[logits] = of_logits
+    return [totals[leaf] if leaf.requires_grad else None for leaf in leaves]
+
+
+def _all_again(
+    skeleton: Any,
+    tensors: Sequence[Tensor],
+    wanted: Sequence[bool],
+    iterations: int,
+    upstream: Tensor,
+) -> list[Any]:
+    """For a backward pass that is itself differentiated."""
+    with torch.enable_grad():
+        # Some are made from others, and aliases keep those paths out of their gradients.
+        aliases = [tensor.view_as(tensor) for tensor in tensors]
+        logits, initial, terms = _put_tensors(skeleton, iter(aliases))
+        scores = iterate(logits, terms, iterations, initial)
+    learned = [alias for alias, wants in zip(aliases, wanted, strict=True) if wants]
+    gradients = iter(
+        torch.autograd.grad(
+            scores, learned, upstream, create_graph=modes.records_gradients(), allow_unused=True
+        )
+    )
+    return [next(gradients) if wants else None for wants in wanted]
+
+
+class RecomputedMeanField(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, skeleton: Any, iterations: int, *tensors: Tensor) -> Tensor:
+        logits, initial, terms = _put_tensors(skeleton, map(Tensor.detach, tensors))
+        history: list[Tensor] = []
+        if can_fuse(logits, terms):
+            scores, kept = infer_fused(logits, terms, iterations, "scores", initial, True)
+            history += kept.unbind()
+        else:
+            scores = iterate(logits, terms, iterations, initial, history)
+        ctx.skeleton, ctx.iterations = skeleton, iterations
+        ctx.save_for_backward(*tensors, *history)
+        return scores
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> Any:
+        saved, wanted = ctx.saved_tensors, ctx.needs_input_grad[2:]
+        tensors, history = saved[: len(wanted)], saved[len(wanted) :]
+        if modes.may_differentiate():
+            return None, None, *_all_again(ctx.skeleton, tensors, wanted, ctx.iterations, upstream)
+        return None, None, *_step_by_step(ctx.skeleton, tensors, wanted, history, upstream)
+
+
+def iterate_recomputing(
+    logits: Tensor, terms: Sequence[Term], iterations: int, initial: Tensor | None
+) -> Tensor:
+    """`iterate`, for at least one term and one iteration, outside transforms and graphs."""
+    tensors: list[Tensor] = []
+    # The copy is the one that is kept, so that the caller's logits may change before backward.
+    skeleton = _take_tensors((logits.clone(), initial, tuple(terms)), tensors)
+    scores: Tensor = RecomputedMeanField.apply(skeleton, iterations, *tensors)
+    return scores

@@ -1,0 +1,161 @@
+"""The search for a dense CRF's five numbers: a coarse grid, and then steps from its best."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from itertools import product
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from torchops._scales import Scales
+from torchops.bilateral import Sigmas, float_guide, guided_kernels
+from torchops.crf._examples import Example, Units
+from torchops.crf._inference import infer
+from torchops.crf._logits import class_logits
+from torchops.crf._metrics import Scorer
+from torchops.crf._term import Term, symmetric_term
+
+MOST_SETTINGS = 100
+_OFF = -5.0  # a weight this low is 0
+
+
+class Setting(NamedTuple):
+    """Binary logarithms, in the examples' `Units`."""
+
+    sigma_spatial: float
+    sigma_color: float
+    weight: float
+    smooth_sigma: float
+    smooth_weight: float
+
+    def options(self, units: Units) -> dict[str, Any]:
+        """Those of `DenseCRF`."""
+        colors = tuple(2**self.sigma_color * color for color in units.colors)
+        return {
+            "sigma_spatial": 2**self.sigma_spatial * units.pixel,
+            "sigma_color": colors if len(colors) > 1 else (*colors, 1.0)[0],
+            "weight": 2**self.weight * units.margin if self.weight > _OFF else 0.0,
+            "smooth_sigma": 2**self.smooth_sigma * units.pixel,
+            "smooth_weight": 2**self.smooth_weight * units.margin
+            if self.smooth_weight > _OFF
+            else 0.0,
+        }
+
+    def moved(self, **steps: float) -> "Setting":
+        return self._replace(**{name: getattr(self, name) + step for name, step in steps.items()})
+
+
+NO_CRF = Setting(3, -2, _OFF, 0, _OFF)
+
+
+def predicted_labels(scores: Tensor) -> Tensor:
+    """From logits or a CRF's result."""
+    return (scores[:, 0] > 0).long() if scores.shape[1] == 1 else scores.max(1).indices
+
+
+class Search:
+    def __init__(
+        self,
+        examples: Sequence[Example],
+        units: Units,
+        scorer: Scorer,
+        iterations: int,
+        spacing: Scales | None,
+        report: Callable[[int, float], None],
+    ) -> None:
+        """`report` gets the number of settings so far, and their best score."""
+        self.examples, self.units, self.scorer = examples, units, scorer
+        self.iterations, self.spacing, self.report = iterations, spacing, report
+        self.scores: dict[Setting, float] = {}
+        widest = max(math.log2(units.size), 1)
+        self.lowest = Setting(0, -8, _OFF, -1, _OFF)
+        self.highest = Setting(widest, 2, 6, max(widest - 3, 0), 6)
+
+    def best(self, among: Iterable[Setting] | None = None) -> Setting:
+        """Of equals, the first that was tried."""
+        return max(self.scores if among is None else among, key=self.scores.__getitem__)
+
+    def run(self) -> Setting:
+        self._try([NO_CRF])
+        reaches = dict.fromkeys(
+            round(max(2.0, share * math.log2(self.units.size))) for share in (0.33, 0.55, 0.8)
+        )
+        coarse = [
+            NO_CRF._replace(sigma_spatial=s, sigma_color=c, weight=w)
+            for s, c, w in product(reaches, (-4, -2, 0), (-1, 1.5))
+        ]
+        smooth = [
+            NO_CRF._replace(smooth_sigma=s, smooth_weight=w)
+            for s, w in product((0, 1.5), (-1, 1.5))
+        ]
+        appearance, smoothness = self.best(self._try(coarse)), self.best(self._try(smooth))
+        # Both terms start switched on, as a step from a weight of 0 changes nothing.
+        both = Setting(*appearance[:3], *smoothness[3:])
+        starts = [both.moved(weight=a, smooth_weight=b) for a, b in ((0, 0), (0, -2), (-2, 0))]
+        current, step = self.best(self._try(starts)), 1.0
+        while step >= 0.5 and self._has_room():
+            start = current
+            for name in ("sigma_color", "sigma_spatial", "weight", "smooth_weight", "smooth_sigma"):
+                current = self._along(current, name, step)
+            step = step / 2 if current == start else step
+        return self.best()
+
+    def _has_room(self) -> bool:
+        return len(self.scores) + 2 <= MOST_SETTINGS
+
+    def _along(self, current: Setting, name: str, step: float) -> Setting:
+        """Goes on while the score rises."""
+        for change in (step, -step):
+            start = current
+            while self._has_room():
+                moved = current.moved(**{name: change})
+                # A new kernel costs a build, and may want another weight.
+                is_new_kernel = name in ("sigma_color", "sigma_spatial")
+                tried = self._try([moved, moved.moved(weight=step)] if is_new_kernel else [moved])
+                if (best := self.best([current, *tried])) == current:
+                    break
+                current = best
+            if current != start:
+                break
+        return current
+
+    def _try(self, settings: Iterable[Setting]) -> list[Setting]:
+        """Returns them, within the bounds. Those with one appearance kernel share its build."""
+        bounded = [Setting(*map(min, map(max, one, self.lowest), self.highest)) for one in settings]
+        by_kernel: dict[tuple[float, ...], list[Setting]] = {}
+        for setting in dict.fromkeys(bounded):
+            if setting not in self.scores:
+                by_kernel.setdefault(setting[:2], []).append(setting)
+        for group in by_kernel.values():
+            tallies = [self._tallies(example, group) for example in self.examples]
+            for setting, own in zip(group, zip(*tallies, strict=True), strict=True):
+                score = self.scorer.score(sum(own[1:], own[0]))
+                self.scores[setting] = -math.inf if math.isnan(score) else score
+            self.report(len(self.scores), self.scores[self.best()])
+        return bounded
+
+    def _tallies(self, example: Example, settings: Sequence[Setting]) -> list[Tensor]:
+        logits = class_logits(example.logits, None)
+        guide = float_guide(example.image, logits)
+        made: dict[Sigmas, list[Term]] = {}
+
+        def terms(own_guide: Tensor, sigmas: Sigmas, weight: float) -> list[Term]:
+            if weight and sigmas not in made:
+                given = sigmas._replace(spacing=self.spacing)
+                kernels = guided_kernels(
+                    "image", own_guide, given, None, len(logits), "auto", "smooth"
+                )
+                made[sigmas] = [symmetric_term(kernel, 1.0, logits) for kernel in kernels]
+            return [term.weighted(weight, logits) for term in made[sigmas]] if weight else []
+
+        tallies = []
+        for setting in settings:
+            options = setting.options(self.units)
+            smoothness = Sigmas(options["smooth_sigma"], 1.0, None, "smooth_sigma")
+            appearance = Sigmas(options["sigma_spatial"], options["sigma_color"])
+            both = terms(guide[:1, :0], smoothness, options["smooth_weight"]) + terms(
+                guide, appearance, options["weight"]
+            )
+            predicted = predicted_labels(infer(logits, both, self.iterations))
+            tallies.append(self.scorer.tally(predicted, example.labels))
+        return tallies

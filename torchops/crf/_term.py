@@ -1,0 +1,52 @@
+"""One pairwise term of a CRF."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchops.bilateral import Kernel, apply_kernel
+from torchops.direct import Window
+
+
+class Term(NamedTuple):
+    """Sends the messages compatibility @ (receiving * K(sending * Q))."""
+
+    kernel: Kernel
+    sending: Tensor  # (B or 1, 1, *S)
+    receiving: Tensor
+    compatibility: Tensor  # (C, C), or its diagonal
+
+    def messages(self, probabilities: Tensor) -> Tensor:
+        filtered = apply_kernel(self.kernel, probabilities * self.sending) * self.receiving
+        if self.compatibility.dim() == 1:
+            return filtered * self.compatibility.view(-1, *[1] * (filtered.dim() - 2))
+        rows = filtered.reshape(*filtered.shape[:2], math.prod(filtered.shape[2:]))
+        with torch.autocast(filtered.device.type, enabled=False):
+            return (self.compatibility @ rows).view(filtered.shape)
+
+    def adjoint(self) -> "Term":
+        kernel = self.kernel if isinstance(self.kernel, Window) else self.kernel.adjoint()
+        return Term(kernel, self.receiving, self.sending, self.compatibility.t())
+
+    def differentiable(self) -> list[Any]:
+        """The tensors that may need a gradient, and some None."""
+        kernel = self.kernel
+        own = kernel[:2] if isinstance(kernel, Window) else (kernel.source.pos, kernel.stretch)
+        return [*own, *self[1:]]
+
+    def weighted(self, compatibility: float | Tensor, logits: Tensor) -> "Term":
+        if isinstance(compatibility, Tensor):
+            values = compatibility.to(logits)
+        else:
+            values = logits.new_full((), compatibility)
+        return Term(*self[:3], values if values.dim() == 2 else values.expand(logits.shape[1]))
+
+
+def symmetric_term(kernel: Kernel, compatibility: float | Tensor, logits: Tensor) -> Term:
+    """n^-1/2 K n^-1/2, with n = K 1 over the points that are present."""
+    present = kernel.present()
+    normalizer = apply_kernel(kernel, present.to(logits.dtype))
+    factor = torch.where(present, normalizer, 1).rsqrt() * present
+    return Term(kernel, factor, factor, factor).weighted(compatibility, logits)
