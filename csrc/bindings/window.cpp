@@ -100,7 +100,7 @@ Tensor run_separable(SeparableInputs& inputs) {
   const Tensor output = allocate(shape_of(data), data.scalar_type());
   if (output.numel() == 0) return output;
   visit_compute(float_dtype(data), [&]<class T>() {
-    SeparableSum<T> sum{pointer<const T>(data), pointer<T>(output), ChannelsOf(data).view.count};
+    SeparableSum<T> sum{ChannelsOf(data).view, ChannelsOf(output).view};
     for (const char letter : inputs.squared_axes) {
       require(letter >= 'A' && letter - 'A' < data.dim() - 2, "there is no such axis to square");
       sum.powers[letter - 'A'] += 2;

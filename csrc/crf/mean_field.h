@@ -33,14 +33,11 @@ struct GridTerm : Coupling<T> {
 
   bool is_separable() const { return window.guide.count == 0; }
 
-  // K(sending * Q). Both are (batch, classes, points).
-  void filter(const T* probabilities, int classes, T* filtered) const {
+  // K(sending * Q)
+  void filter(const Channels& probabilities, const Channels& filtered) const {
     const direct::PerItem<T> factors{this->sending, this->factor_stride};
-    if (is_separable())
-      return direct::separable_sum<T>(window, {probabilities, filtered, classes, factors});
-    const int64_t points = window.grid.points;
-    direct::window_sum<T>(window, {planes_of(probabilities, classes, points),
-                                   planes_of(filtered, classes, points), false, nullptr, factors});
+    if (is_separable()) return direct::separable_sum<T>(window, {probabilities, filtered, factors});
+    direct::window_sum<T>(window, {probabilities, filtered, false, nullptr, factors});
   }
 };
 
@@ -62,11 +59,8 @@ struct MeanField {
   std::vector<Term<T>> terms;
   std::vector<GridTerm<T>> grid_terms;
 
-  // Where that Q goes. Only grid terms need it otherwise, and then it borrows the output.
-  T* probabilities(int64_t iteration) const {
-    if (history) return history + iteration * batch * classes * points;
-    return grid_terms.empty() ? nullptr : output;
-  }
+  Channels planes(const T* array) const { return planes_of(array, classes, points); }
+  T* history_at(int64_t iteration) const { return history + iteration * batch * classes * points; }
 };
 
 // Returns false, with no output, if a point's logits have no softmax: a NaN, +inf, or only -inf.

@@ -77,9 +77,8 @@ void window_gradients(const Window<T>& window, const WindowGradients<T>& gradien
 // A sum without a guide, one axis after another. It ignores the window's guide and mask.
 template <class T>
 struct SeparableSum {
-  const T* data;  // contiguous (batch, channels, points)
-  T* output;      // likewise; on the CPU, it may be `data`
-  int channels;
+  Channels data;    // with its points side by side
+  Channels output;  // likewise; on the CPU, it may be `data`
   PerItem<T> factors = {};
   int powers[kMaxAxes] = {};  // even: a weight is multiplied by each axis's offset to this power
 };

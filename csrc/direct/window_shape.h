@@ -20,7 +20,7 @@ TORCHOPS_INLINE int64_t steps_within(T squared_distance, T scale, int64_t size) 
 
 template <class T>
 TORCHOPS_INLINE int64_t separable_radius(T scale, int64_t size) {
-  return steps_within(static_cast<T>(2 * kPiSquared), scale, size);
+  return steps_within(static_cast<T>(1.5 * kPiSquared), scale, size);
 }
 
 // The squared radius of the window, in sigmas.

@@ -39,16 +39,6 @@ std::vector<Panel> plan_panels(const Filter<T>& filter, int channels) {
   return panels;
 }
 
-// Splats and blurs into `table`.
-template <class T>
-void spread(const Filter<T>& filter, const Side<T>& side, const PointRows<T>& rows, const T* gain,
-            bool reverse, Table<T> table, T* scratch) {
-  Table<T> other{scratch, table.groups, table.width};
-  if (blur_ends_in_other(filter.topology.dims)) std::swap(table, other);
-  splat(filter.topology, side, rows, gain, table);
-  blur(filter.topology, table, other, reverse, filter.scale);
-}
-
 // Takes the channels a field at a time, and the axes from `first_axis` on in even groups.
 template <class T>
 void add_all_moments(const Topology& topology, Moments<T> moments, int first_axis, T* scratch) {
@@ -125,10 +115,9 @@ template <class T>
 void Filter<T>::forward(const Channels& data, const Channels& output, T* kept, T* gain) const {
   const std::vector<Panel> panels = plan_panels(*this, data.count);
   const Buffer<T> own_table(kept ? 0 : panels[0].size);
-  const Buffer<T> scratch(panels[0].size);
   for (const Panel& panel : panels) {
     const Table<T> table{kept ? kept + panel.offset : own_table.data(), groups, panel.width};
-    spread<T>(*this, source, {panel.of(data), normalize}, nullptr, reverse, table, scratch.data());
+    spread<T>(topology, source, {panel.of(data), normalize}, nullptr, reverse, scale, table);
     slice(topology, target, table, panel.of(output), normalize, panel.first == 0 ? gain : nullptr);
   }
 }
@@ -146,7 +135,6 @@ void Filter<T>::backward(const Channels& cotangent, const Channels& data, const 
   const std::vector<Panel> panels = plan_panels(adjoint, cotangent.count);
   const int64_t batch_targets = groups * topology.items * topology.points[target.index];
   const Buffer<T> own_table(panels[0].size);
-  const Buffer<T> scratch(panels[0].size);
   const Buffer<T> normalizer_cotangent(adjoint.normalize ? batch_targets : 0);
   T* const last = adjoint.normalize ? normalizer_cotangent.data() : nullptr;
 
@@ -166,8 +154,8 @@ void Filter<T>::backward(const Channels& cotangent, const Channels& data, const 
     if (!gradients.data && !exact_source) continue;
 
     const Table<T> table{own_table.data(), groups, panel.width};
-    spread<T>(*this, target, {panel.of(cotangent), false, last}, normalize ? gain : nullptr,
-              !reverse, table, scratch.data());
+    spread<T>(topology, target, {panel.of(cotangent), false, last}, normalize ? gain : nullptr,
+              !reverse, scale, table);
     if (gradients.data)
       slice<T>(topology, source, table, panel.of(*gradients.data), false, nullptr);
     if (exact_source) {
@@ -183,10 +171,9 @@ void Filter<T>::target_weight_gradient(const Channels& cotangent, const Channels
                                        T* gradient) const {
   const std::vector<Panel> panels = plan_panels(*this, data.count);
   const Buffer<T> own_table(panels[0].size);
-  const Buffer<T> scratch(panels[0].size);
   for (const Panel& panel : panels) {
     const Table<T> table{own_table.data(), groups, panel.width};
-    spread<T>(*this, source, {panel.of(data)}, nullptr, reverse, table, scratch.data());
+    spread<T>(topology, source, {panel.of(data)}, nullptr, reverse, scale, table);
     weight_gradient<T>(topology, target, {panel.of(cotangent)}, table,
                        {gradient, false, panel.first > 0});
   }

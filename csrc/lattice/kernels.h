@@ -24,7 +24,8 @@ struct Topology {
   int64_t points[2];           // per item, on each side
   int64_t vertices = 0;        // over all items
   int32_t* corners = nullptr;  // for each side, (items, D+1, points): the table row of each corner
-  // (D+1, 2, vertices + 1): the next and the previous vertex on each axis
+  // (D+1, 2, vertices + 1): the next and the previous vertex on each axis. For the second, the
+  // CPU has a list of chains instead.
   int32_t* neighbors = nullptr;
   int32_t* schedule = nullptr;  // how this device splats; the format is its own
 
@@ -128,17 +129,11 @@ struct PointRows {
   const T* last = nullptr;  // or it comes from this (batch, points) array
 };
 
-// table[corner] = sum of gain * weight * row. `gain` is (items, points), or null.
+// Splats, table[corner] = sum of scale * gain * weight * row, and blurs with [1/4, 1/2, 1/4] along
+// each axis in turn. `gain` is (items, points), or null.
 template <class T>
-void splat(const Topology& topology, const Side<T>& side, const PointRows<T>& rows, const T* gain,
-           const Table<T>& table);
-
-// Blurs along each axis in turn, to and fro between the two tables, and multiplies by `scale`.
-template <class T>
-void blur(const Topology& topology, Table<T> table, Table<T> other, bool reverse, T scale);
-
-// Whether that leaves the result in `other`, rather than in `table`.
-bool blur_ends_in_other(int dims);
+void spread(const Topology& topology, const Side<T>& side, const PointRows<T>& rows, const T* gain,
+            bool reverse, T scale, const Table<T>& table);
 
 // output = sum of weight * table[corner], divided by its last column if `normalize`. The
 // reciprocal of that goes to `gain`, which is (items, points) or null.

@@ -35,7 +35,7 @@ def window_matrix(guide, sigma_spatial, sigma_color, spacing=1.0, mask=None):
         nearest = widths.amax(1)[:, None, None] ** -2
         inside = spatial <= math.pi**2 + 4 * axes / 3 + (nearest - 1).clamp(min=0)
     else:
-        inside = ((grid[..., None] - grid[:, :, None]).abs() <= math.pi * math.sqrt(2)).all(1)
+        inside = ((grid[..., None] - grid[:, :, None]).abs() <= math.pi * math.sqrt(1.5)).all(1)
     if mask is not None:
         inside = inside & mask.flatten(1)[:, None] & mask.flatten(1)[..., None]
     return torch.exp(-(spatial + squared_distances(colors, colors)) / 2) * inside

@@ -77,7 +77,8 @@ def checked_examples(examples: Iterable[Any], ignore_index: int) -> list[Example
             raise type(error)(f"examples[{index}]: {error}") from None
         if checked[-1].kind() != checked[0].kind():
             raise ValueError(
-                f"examples[{index}] has {checked[-1].kind()}, but examples[0] has {checked[0].kind()}"
+                f"examples[{index}] has {checked[-1].kind()}, "
+                f"but examples[0] has {checked[0].kind()}"
             )
     if not checked:
         raise ValueError("examples is empty; it needs at least one (logits, image, labels)")

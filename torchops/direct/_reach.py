@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import torch
 
-SEPARABLE_REACH = 2 * math.pi**2
+SEPARABLE_REACH = 1.5 * math.pi**2
 
 
 def window_radius(axes: int) -> float:

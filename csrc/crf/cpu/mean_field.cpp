@@ -57,7 +57,8 @@ class TileSweep {
     const T* source = (is_given ? problem_.initial : problem_.logits) + first;
     score_lookahead_.add(source, problem_.classes, points);
     grids_.look_ahead(batch_, score_lookahead_);
-    T* const target = is_last ? problem_.output : problem_.probabilities(sweep);
+    const Channels target =
+        is_last ? problem_.planes(problem_.output) : grids_.probabilities(sweep);
     const Result result = is_last ? problem_.result : Result::kProbabilities;
     const bool has_long_chunks = problem_.classes > kManyClasses;
     bool valid = true;
@@ -67,7 +68,8 @@ class TileSweep {
       if (sweep > 0) receive(chunk);
       if (!is_given && result != Result::kScores)
         valid &= scores_.softmax(result == Result::kLog, chunk.count);
-      if (target) scores_.store(target + first + chunk.begin, points, chunk.count);
+      if (target.data)
+        scores_.store(target.at<T>(batch_, 0, chunk.begin), target.channel_stride, chunk.count);
       if (!is_last && !messengers_.empty()) send(chunk, sweep > 0);
     });
     return valid;
@@ -166,7 +168,7 @@ bool run(const MeanField<T>& problem) {
       if (!TileSweep<T>(problem, messengers, grids, task / tiles, tile).run(sweep)) valid = false;
     });
     if (sweep == 0 && !valid) return false;
-    if (sweep < problem.iterations) grids.deliver(problem.probabilities(sweep));
+    if (sweep < problem.iterations) grids.deliver(sweep);
     for (size_t term = 0; sweep < problem.iterations && term < messengers.size(); ++term) {
       messengers[term].deliver(sweep + 1 == problem.iterations);
     }

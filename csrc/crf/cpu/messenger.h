@@ -6,6 +6,7 @@
 
 #include "common/runtime.h"
 #include "crf/mean_field.h"
+#include "lattice/cpu/chains.h"
 #include "lattice/cpu/steps.h"
 
 namespace torchops::crf {
@@ -37,6 +38,7 @@ class Messenger {
  public:
   Messenger(const Term<T>& term, int64_t batch, int classes)
       : term_(term),
+        scale_(lattice::splat_scale(term.topology, term.scale)),
         groups_(batch / term.topology.items),
         rows_(lattice::table_rows(term.topology)),
         diagonal_(round_up(classes, lattice::kMaxWidth<T>), 1) {
@@ -85,7 +87,7 @@ class Messenger {
   void send(int64_t batch, const Stencil<T>& stencil, const Lookahead& lookahead, size_t panel,
             const T* rows) const {
     const Tables& tables = tables_[panel];
-    splat_chunk(stencil, lookahead, rows, tables.panel.width,
+    splat_chunk(stencil, lookahead, rows, scale_, tables.panel.width,
                 tables.splatted.data() + offset(batch, tables));
   }
 
@@ -95,9 +97,8 @@ class Messenger {
       const int width = tables.panel.width;
       const lattice::Table<T> table{tables.splatted.data(), groups_, width};
       finish_splat(term_.topology, table);
-      blur(term_.topology, table, {tables.blurred.data(), groups_, width}, false, term_.scale);
-      if (!lattice::blur_ends_in_other(term_.topology.dims))
-        std::swap(tables.blurred, tables.splatted);
+      blur(term_.topology, table, false);
+      std::swap(tables.blurred, tables.splatted);
       if (is_last) tables.splatted = {};  // makes room for the output
     }
   }
@@ -121,6 +122,7 @@ class Messenger {
   }
 
   Term<T> term_;
+  T scale_;
   int64_t groups_;
   int64_t rows_;
   std::vector<T> diagonal_;

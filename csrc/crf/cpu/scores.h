@@ -23,7 +23,7 @@ class Scores {
   void load(const T* source, int64_t stride, int count) {
     for (int label = 0; label < classes_; ++label) {
       if (count == kChunk) {
-        memcpy(line(label), source + label * stride, kChunk * sizeof(T));
+        copy_line(source + label * stride, line(label));
       } else {
         std::fill(std::copy_n(source + label * stride, count, line(label)), line(label + 1), 0);
       }
@@ -32,7 +32,11 @@ class Scores {
 
   void store(T* target, int64_t stride, int count) const {
     for (int label = 0; label < classes_; ++label) {
-      std::copy_n(line(label), count, target + label * stride);
+      if (count == kChunk) {
+        copy_line(line(label), target + label * stride);
+      } else {
+        std::copy_n(line(label), count, target + label * stride);
+      }
     }
   }
 
@@ -110,6 +114,14 @@ class Scores {
 
  private:
   using Values = simd::Native<T>;
+
+  // memcpy would take narrower vectors.
+  static void copy_line(const T* source, T* target) {
+#pragma GCC unroll 16
+    for (int point = 0; point < kChunk; point += simd::kLanes<Values>) {
+      simd::store(target + point, simd::load<Values>(source + point));
+    }
+  }
 
   // Splatting a smaller probability would make subnormals, which some CPUs handle very slowly.
   static Values flush(Values probability) {

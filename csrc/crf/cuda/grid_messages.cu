@@ -41,7 +41,8 @@ GridMessages<T>::GridMessages(const MeanField<T>& problem) : problem_(problem) {
 template <class T>
 void GridMessages<T>::collect(const T* probabilities) const {
   for (size_t term = 0; term < filtered_.size(); ++term) {
-    problem_.grid_terms[term].filter(probabilities, problem_.classes, filtered_[term].data());
+    problem_.grid_terms[term].filter(problem_.planes(probabilities),
+                                     problem_.planes(filtered_[term].data()));
   }
   const int64_t count = problem_.batch * problem_.classes * problem_.points;
   for (size_t term = 0; term < filtered_.size(); ++term) {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "lattice/cuda/point_tile.h"
-#include "lattice/cuda/splat.h"
+#include "lattice/cuda/steps.h"
 
 namespace torchops::crf {
 

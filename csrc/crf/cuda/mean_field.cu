@@ -74,6 +74,13 @@ void receive(Update<T> step, const std::vector<Messenger<T>>& messengers) {
   update(step);
 }
 
+// Where the Q that an iteration starts from goes. For the grid terms alone, it borrows the output.
+template <class T>
+T* planes_for(const MeanField<T>& problem, int64_t iteration) {
+  if (problem.history) return problem.history_at(iteration);
+  return problem.grid_terms.empty() ? nullptr : problem.output;
+}
+
 // The first update. Returns whether every point has a softmax, for which it waits.
 template <class T>
 bool start(Update<T> step) {
@@ -104,7 +111,7 @@ bool run(const MeanField<T>& problem) {
   Update<T> step{panels, problem.logits, peaks.data()};
   step.output = problem.output;
   step.rows = messengers.empty() ? nullptr : lattice::as_pieces(rows.data());
-  step.planes = problem.probabilities(0);
+  step.planes = planes_for(problem, 0);
   if (!start(step)) return false;
   if (problem.initial && step.rows) pack(panels, problem.initial, step.rows);
   if (problem.initial && step.planes) {
@@ -120,7 +127,7 @@ bool run(const MeanField<T>& problem) {
     }
     grids.collect(step.planes);
     if (iteration < problem.iterations) {
-      step.planes = problem.probabilities(iteration);
+      step.planes = planes_for(problem, iteration);
     } else {
       step.rows = nullptr;
       step.planes = problem.output;

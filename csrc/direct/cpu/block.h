@@ -42,8 +42,12 @@ struct Block {
     simd::store(target + kPartLanes, high);
   }
 
-  TORCHOPS_INLINE T operator[](int lane) const {
-    return lane < kPartLanes ? low[lane] : high[lane - kPartLanes];
+  // At most `count` lanes.
+  TORCHOPS_INLINE void store_first(T* target, int64_t count) const {
+    if (count >= kLanes) return store(target);
+    T values[kLanes];
+    store(values);
+    memcpy(target, values, count * sizeof(T));
   }
 
   TORCHOPS_INLINE T sum() const { return simd::fold_sum(low + high)[0]; }

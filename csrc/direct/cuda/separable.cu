@@ -12,7 +12,6 @@ constexpr int kThreads = 256;
 template <class T>
 struct Pass {
   int64_t points;
-  int channels;
   int64_t size;    // of the axis
   int64_t stride;  // likewise
   PerItem<T> scales;
@@ -24,15 +23,15 @@ struct Pass {
 // The grid has a copy for each channel of each item.
 template <class T>
 __global__ void __launch_bounds__(kThreads)
-    convolve_axis(cuda::RepeatedGrid grid, Pass<T> pass, const T* __restrict__ source,
-                  T* __restrict__ target) {
+    convolve_axis(cuda::RepeatedGrid grid, Pass<T> pass, Channels input, Channels output) {
   const int64_t point = grid.block() * kThreads + threadIdx.x;
   if (point >= pass.points) return;
-  const int64_t item = grid.copy() / pass.channels;
+  const int64_t item = grid.copy() / input.count;
+  const int channel = grid.copy() % input.count;
   const T scale = pass.scales.of(item)[pass.axis];
   const T* factors = pass.factors.of(item);
   const int64_t before = point / pass.stride % pass.size;
-  source += grid.copy() * pass.points;
+  const T* source = input.at<const T>(item, channel, 0);
   const auto value_at = [&](int64_t offset) {
     if (before + offset < 0 || before + offset >= pass.size) return T{0};
     const int64_t other = point + offset * pass.stride;
@@ -48,7 +47,7 @@ __global__ void __launch_bounds__(kThreads)
     }
     sum += weight * (value_at(-offset) + value_at(offset));
   }
-  target[grid.copy() * pass.points + point] = pass.power == 0 ? sum + value_at(0) : sum;
+  *output.at<T>(item, channel, point) = pass.power == 0 ? sum + value_at(0) : sum;
 }
 
 }  // namespace
@@ -56,17 +55,21 @@ __global__ void __launch_bounds__(kThreads)
 template <class T>
 void separable_sum(const Window<T>& window, const SeparableSum<T>& sum) {
   const Grid& shape = window.grid;
-  const int64_t count = window.batch * sum.channels * shape.points;
+  const int64_t count = window.batch * sum.data.count * shape.points;
   const Buffer<T> scratch(shape.axes > 1 ? count : 0);
   const cuda::RepeatedGrid grid(shape.points, kThreads);
-  const T* source = sum.data;
+  Channels source = sum.data;
   for (int axis = shape.axes - 1; axis >= 0; --axis) {
-    T* const target = axis % 2 == 0 ? sum.output : scratch.data();
-    const Pass<T> pass{shape.points,      sum.channels,
-                       shape.sizes[axis], shape.strides[axis],
-                       window.scales,     axis,
-                       sum.powers[axis],  axis == shape.axes - 1 ? sum.factors : PerItem<T>{}};
-    cuda::launch(convolve_axis<T>, grid.times(window.batch * sum.channels, kThreads), grid, pass,
+    const Channels target =
+        axis % 2 == 0 ? sum.output : planes_of(scratch.data(), source.count, shape.points);
+    const Pass<T> pass{shape.points,
+                       shape.sizes[axis],
+                       shape.strides[axis],
+                       window.scales,
+                       axis,
+                       sum.powers[axis],
+                       axis == shape.axes - 1 ? sum.factors : PerItem<T>{}};
+    cuda::launch(convolve_axis<T>, grid.times(window.batch * source.count, kThreads), grid, pass,
                  source, target);
     source = target;
   }

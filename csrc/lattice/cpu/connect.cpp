@@ -1,6 +1,7 @@
 // The build on the CPU: sight the vertices, number them, and find their neighbours.
 #include <atomic>
 
+#include "lattice/cpu/chains.h"
 #include "lattice/cpu/numbering.h"
 #include "lattice/cpu/vertex_map.h"
 #include "lattice/verify.h"
@@ -51,10 +52,10 @@ VertexMaps map_vertices(const Sightings& sightings, const Owners& owners) {
   return maps;
 }
 
-// Looks up the next vertex along one axis for [begin, end), which lie in one item, and tells each
-// one found who its previous vertex is.
+// Looks up the next vertex along one axis for [begin, end), which lie in one item, and flags each
+// one found.
 void find_along(const VertexMap* parts, int part_bits, const Key* keys, Key step, int32_t begin,
-                int32_t end, int32_t* next, int32_t* previous) {
+                int32_t end, int32_t* next, uint8_t* has_previous) {
   constexpr int kAhead = 24;  // lookups between fetching a bucket and reading it
   const int count = end - begin;
   uint64_t hashes[kVerticesPerTask];
@@ -75,20 +76,21 @@ void find_along(const VertexMap* parts, int part_bits, const Key* keys, Key step
     const auto map = [&]() -> const VertexMap& { return parts[part_of(hashes[index], part_bits)]; };
     next[begin + index] = VertexMap::find(homes[index], keys[begin + index] + step, map);
   }
-  // A vertex with no next one writes to its own `next` instead, which holds 0 already.
-  const int64_t to_previous = previous - next;
+  uint8_t unused;
   for (int32_t vertex = begin; vertex < end; ++vertex) {
-    const int64_t found = -int64_t{next[vertex] != 0};
-    next[vertex + ((to_previous + next[vertex] - vertex) & found)] = vertex & found;
+    uint8_t* const targets[] = {&unused, has_previous + next[vertex]};
+    *targets[next[vertex] != 0] = 1;
   }
 }
 
 void find_neighbors(const Topology& topology, const Embedding& embedding, const VertexMaps& maps,
                     const Key* keys) {
-  parallel_for(topology.vertices + 1, kVerticesPerTask, [&](int64_t begin, int64_t end) {
+  const int64_t rows = topology.vertices + 1;
+  const Buffer<uint8_t> has_previous((topology.dims + 1) * rows);
+  parallel_for(rows, kVerticesPerTask, [&](int64_t begin, int64_t end) {
     for (int axis = 0; axis <= topology.dims; ++axis) {
       check_interrupt();
-      std::fill(topology.previous_along(axis) + begin, topology.previous_along(axis) + end, 0);
+      std::fill_n(&has_previous[axis * rows + begin], end - begin, 0);
       if (begin == 0) topology.next_along(axis)[0] = 0;
     }
   });
@@ -107,11 +109,12 @@ void find_neighbors(const Topology& topology, const Embedding& embedding, const 
         for (int axis = 0; axis <= topology.dims; ++axis) {
           find_along(&maps.parts[item << maps.part_bits], maps.part_bits, keys,
                      embedding.step[axis], first, std::min(first + kVerticesPerTask, last),
-                     topology.next_along(axis), topology.previous_along(axis));
+                     topology.next_along(axis), &has_previous[axis * rows]);
         }
       }
     }
   });
+  list_chains(topology, has_previous.data());
 }
 
 // Calls visit(0) .. visit(count - 1), in tasks that are short enough to stop between.

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "common/runtime.h"
+#include "lattice/cpu/chains.h"
 #include "lattice/cpu/moment_points.h"
 #include "lattice/cpu/steps.h"
 
@@ -16,31 +17,33 @@ namespace {
 template <class T>
 class Backwards {
  public:
-  // `memory` has room for D + 2 stages. One more is needed at `spare`, but only until this returns.
-  Backwards(const Topology& topology, const Moments<T>& moments, T* memory, T* spare)
+  // `memory` has room for D + 2 stages.
+  Backwards(const Topology& topology, const Moments<T>& moments, T* memory)
       : topology_(topology), groups_(moments.groups), memory_(memory) {
     const int dims = topology.dims;
-    T* table = stage(0, 0);
-    T* other = spare;
-    if (blur_ends_in_other(dims)) std::swap(table, other);
-    const MomentSide<T>& target = moments.target;
-    splat<T>(topology, target.side, target.rows, target.gain, {table, groups_, kFieldWidth});
-    const auto blur_pass = [&](int64_t group, int pass, int64_t begin, int64_t end, const T* source,
-                               T* blurred) {
-      const int axis = moments.reverse ? pass : dims - pass;
-      std::copy(source + begin * kFieldWidth, source + end * kFieldWidth,
-                stage(group, dims + 1 - pass) + begin * kFieldWidth);
-      blur_rows(topology, axis, kFieldWidth, T{1}, begin, end, source, blurred);
-    };
-    blur_with<T>(topology, {table, groups_, kFieldWidth}, other, blur_pass);
+    const Table<T> table{stage(0, 0), groups_, kFieldWidth};
+    splat<T>(topology, moments.target.side, moments.target.rows, moments.target.gain, 1, table);
+    for (int pass = dims; pass >= 0; --pass) {
+      keep_as(pass + 1);
+      blur_along(topology, moments.reverse ? dims - pass : pass, table);
+    }
+    fill_spills(topology, table);
   }
 
-  // For the values after `passes` of the blur, without its scale.
+  // For the values after `passes` of the blur.
   T* stage(int64_t group, int passes) const {
     return memory_ + (passes * groups_ + group) * table_rows(topology_) * kFieldWidth;
   }
 
  private:
+  void keep_as(int passes) const {
+    parallel_for((topology_.vertices + 1) * kFieldWidth, 16384, [&](int64_t begin, int64_t end) {
+      for (int64_t group = 0; group < groups_; ++group) {
+        std::copy(stage(group, 0) + begin, stage(group, 0) + end, stage(group, passes) + begin);
+      }
+    });
+  }
+
   const Topology& topology_;
   int64_t groups_;
   T* memory_;
@@ -58,9 +61,8 @@ class MomentFilter {
         backwards_(backwards),
         tiling_(topology),
         group_size_(table_rows(topology) * Width),
-        blocks_(ceil_div(topology.vertices + 1, kBlurBlock) + topology.items),
         tile_totals_(Second ? moments.groups * tiling_.size() : 0),
-        block_totals_(Second ? moments.groups * blocks_ : 0) {
+        item_totals_(Second ? topology.items : 0) {
     for (int step = 0; step <= topology.dims; ++step) {
       T values[Width] = {};
       for (int column = 0; column < axes.count * kFieldWidth; ++column) {
@@ -73,19 +75,19 @@ class MomentFilter {
     }
   }
 
-  void run(T* table, T* other) {
+  void run(T* table) {
     parallel_tasks(moments_.groups * tiling_.size(), [&](int64_t task) {
       splat_tile(task / tiling_.size(), task % tiling_.size(), table);
     });
     finish_splat<T>(topology_, {table, moments_.groups, Width});
-    blur_with<T>(topology_, {table, moments_.groups, Width}, other,
-                 [&](int64_t group, int pass, int64_t begin, int64_t end, const T* source,
-                     T* target) { blur_blocks(group, pass, begin, end, source, target); });
-    const T* blurred = blur_ends_in_other(topology_.dims) ? other : table;
+    for (int pass = 0; pass <= topology_.dims; ++pass) {
+      blur_pass(pass, table);
+    }
+    fill_spills<T>(topology_, {table, moments_.groups, Width});
     parallel_tasks(tiling_.size(), [&](int64_t tile) {
       for (int64_t group = 0; group < moments_.groups; ++group) {
         check_interrupt();
-        slice_tile(group, tile, blurred + group * group_size_);
+        slice_tile(group, tile, table + group * group_size_);
       }
     });
     for (int64_t item = 0; Second && item < topology_.items; ++item) {
@@ -97,6 +99,18 @@ class MomentFilter {
   using Values = Row<T, Width>;
   using Field = simd::Vec<T, kFieldWidth>;
 
+  struct Totals {
+    double axes[Width / kFieldWidth - 1] = {};
+
+    void add(const Values& values) {
+      T columns[Width];
+      values.store(columns, 0);
+      for (int column = kFieldWidth; column < Width; ++column) {
+        axes[column / kFieldWidth - 1] += columns[column];
+      }
+    }
+  };
+
   TORCHOPS_INLINE static Values everywhere(const T* field) { return repeated<T, Width>(field); }
 
   void splat_tile(int64_t group, int64_t index, T* table) {
@@ -105,6 +119,7 @@ class MomentFilter {
     const Tile tile = tiling_[index];
     if (tile.side != moments_.source.side.index) return;
     const int64_t batch = group * topology_.items + tile.item;
+    const T scale = splat_scale(topology_, moments_.scale);
     const T ones[Width] = {1, 1, 1, 1};
     const Values data_field = Values::load(ones, 0);
     const T* worth = Second ? backwards_->stage(group, 0) : nullptr;
@@ -117,7 +132,7 @@ class MomentFilter {
         lookahead.fetch(point);
         if (points.stencil.is_masked(point)) continue;
         const Values data =
-            everywhere(points.rows + point * kFieldWidth) * (points.gains[point] * moments_.scale);
+            everywhere(points.rows + point * kFieldWidth) * (points.gains[point] * scale);
         points.for_each_corner(
             point, steps_, table, [&](int64_t row, T weight, const Values& offset) {
               const Values moment = data * weight * (offset + data_field);
@@ -126,54 +141,58 @@ class MomentFilter {
                 second = second + moment * offset * everywhere(worth + row * kFieldWidth);
             });
       }
-      if constexpr (Second) add_to(tile_totals_[group * tiling_.size() + index], second);
+      if constexpr (Second) tile_totals_[group * tiling_.size() + index].add(second);
     });
   }
 
-  // Totals are kept for each item's part of each block, so that no sum depends on the threads.
-  void blur_blocks(int64_t group, int pass, int64_t begin, int64_t end, const T* source,
-                   T* target) {
-    if constexpr (!Second) {
-      blur_block(group, pass, begin, end, source, target);
-    } else {
-      while (begin < end) {
-        const auto next_item = std::upper_bound(first_vertex_.begin(), first_vertex_.end(), begin);
-        const int64_t block = begin / kBlurBlock;
-        const int64_t stop = std::min({end, (block + 1) * kBlurBlock, *next_item});
-        add_to(block_totals_[group * blocks_ + block + (next_item - first_vertex_.begin() - 1)],
-               blur_block(group, pass, begin, stop, source, target));
-        begin = stop;
+  // The parts' totals are added in their own order, whichever threads made them.
+  void blur_pass(int pass, T* table) {
+    const int axis = moments_.reverse ? topology_.dims - pass : pass;
+    const ChainList list(topology_, axis);
+    std::vector<std::vector<std::pair<int64_t, Values>>> totals(
+        Second ? moments_.groups * list.parts() : 0);
+    list.for_each_part(moments_.groups, Width, [&](int64_t group, int64_t part, Chains chains) {
+      T* const values = table + group * group_size_;
+      if (!Second) return void(blur_chains(chains, steps_[axis], nullptr, values));
+      while (chains.begin < chains.end) {
+        const auto next_item =
+            std::upper_bound(first_vertex_.begin(), first_vertex_.end(), *chains.begin);
+        const int32_t* end = std::partition_point(
+            chains.begin, chains.end, [&](int32_t link) { return std::abs(link) < *next_item; });
+        const Values total = blur_chains({chains.begin, end}, steps_[axis],
+                                         backwards_->stage(group, pass + 1), values);
+        totals[group * list.parts() + part].emplace_back(next_item - first_vertex_.begin() - 1,
+                                                         total);
+        chains.begin = end;
       }
+    });
+    for (const auto& of_part : totals) {
+      for (const auto& [item, total] : of_part)
+        item_totals_[item].add(total);
     }
   }
 
-  // About this vertex, a neighbour's displacements are longer by the step to it.
-  Values blur_block(int64_t group, int pass, int64_t begin, int64_t end, const T* source,
-                    T* __restrict target) const {
-    constexpr int kRowsAhead = 16;
-    const int axis = moments_.reverse ? topology_.dims - pass : pass;
-    const int32_t* next = topology_.next_along(axis);
-    const int32_t* previous = topology_.previous_along(axis);
-    const T* worth = Second ? backwards_->stage(group, pass + 1) : nullptr;
-    const Values step = steps_[axis];
-    const int64_t last = topology_.vertices;
+  // About one vertex, a neighbour's displacements are longer by the step to it.
+  static Values blur_chains(const Chains chains, const Values& step, const T* worth, T* table) {
     Values second{};
-    for (int64_t row = begin; row < end; ++row) {
-      Values::prefetch(source, next[std::min(row + kRowsAhead, last)]);
-      Values::prefetch(source, previous[std::min(row + kRowsAhead, last)]);
-      const T* after = source + int64_t{next[row]} * Width;
-      const T* before = source + int64_t{previous[row]} * Width;
-      const Values moved_after = Values::load(after, 0) + step * everywhere(after);
-      const Values moved_before = Values::load(before, 0) - step * everywhere(before);
-      (Values::load(source, row) * T{0.5} + (moved_after + moved_before) * T{0.25})
-          .store(target, row);
+    Values moved_before{};
+    Values moves_before{};
+    chains.for_each([&](int64_t vertex, int64_t next, int64_t later) {
+      Values::prefetch(table, later);
+      if (Second) __builtin_prefetch(worth + later * kFieldWidth);
+      const Values own = Values::load(table, vertex);
+      const Values moved_after =
+          Values::load(table, next) + step * everywhere(table + next * Width);
+      const Values moved_own = own - step * everywhere(table + vertex * Width);
+      (own + (moved_before + moved_after) * T{0.5}).store(table, vertex);
+      moved_before = moved_own.kept_if(next != 0);
       if constexpr (Second) {
-        const Values moves =
-            (Values::load(after, 0) + moved_after) - (Values::load(before, 0) + moved_before);
-        second = second + moves * everywhere(worth + row * kFieldWidth);
+        second = second + (Values::load(table, next) + moved_after - moves_before) *
+                              everywhere(worth + vertex * kFieldWidth);
+        moves_before = (own + moved_own).kept_if(next != 0);
       }
-    }
-    return second * step * T{0.25};
+    });
+    return second * step * T{0.5};
   }
 
   void slice_tile(int64_t group, int64_t index, const T* table) {
@@ -217,7 +236,7 @@ class MomentFilter {
         (first * own).store(products, point);
         if constexpr (Second) total = total + second * own;
       }
-      if constexpr (Second) add_to(tile_totals_[group * tiling_.size() + index], total);
+      if constexpr (Second) tile_totals_[group * tiling_.size() + index].add(total);
       store_rows(filtered, Width, chunk, batch, moments_.filtered);
       for (int axis = skipped; axis < axes_.count; ++axis) {
         add_field_sums(products + (axis + 1) * kFieldWidth, chunk.count,
@@ -240,29 +259,13 @@ class MomentFilter {
     std::transform(sums, sums + count, line, line, std::plus<>());
   }
 
-  struct Totals {
-    double axes[Width / kFieldWidth - 1] = {};
-  };
-
-  static void add_to(Totals& totals, const Values& values) {
-    T columns[Width];
-    values.store(columns, 0);
-    for (int column = kFieldWidth; column < Width; ++column) {
-      totals.axes[column / kFieldWidth - 1] += columns[column];
-    }
-  }
-
   void add_totals(int64_t item) const {
     for (int axis = 0; axis < axes_.count; ++axis) {
-      double sum = 0;
+      double sum = item_totals_[item].axes[axis];
       for (int64_t group = 0; group < moments_.groups; ++group) {
         for (int64_t tile = item * tiling_.per_item(); tile < (item + 1) * tiling_.per_item();
              ++tile) {
           sum += tile_totals_[group * tiling_.size() + tile].axes[axis];
-        }
-        for (int64_t block = first_vertex_[item] / kBlurBlock;
-             block * kBlurBlock < first_vertex_[item + 1]; ++block) {
-          sum += block_totals_[group * blocks_ + block + item].axes[axis];
         }
       }
       moments_.second[item * topology_.dims + axes_.first + axis] += sum;
@@ -275,9 +278,8 @@ class MomentFilter {
   const Backwards<T>* backwards_;
   Tiling tiling_;
   int64_t group_size_;
-  int64_t blocks_;
   std::vector<Totals> tile_totals_;
-  std::vector<Totals> block_totals_;
+  std::vector<Totals> item_totals_;    // of the blur
   std::vector<int64_t> first_vertex_;  // of each item, and the end of the last
   Values steps_[kMaxCorners];
 };
@@ -294,7 +296,7 @@ int64_t table_size(const Topology& topology, int64_t groups, int axes) {
 template <class T>
 int64_t moment_scratch_size(const Topology& topology, const Moments<T>& moments, int axes) {
   const int64_t stages = moments.second ? topology.dims + 2 : 0;
-  return 2 * table_size<T>(topology, moments.groups, axes) +
+  return table_size<T>(topology, moments.groups, axes) +
          stages * moments.groups * table_rows(topology) * kFieldWidth;
 }
 
@@ -305,11 +307,9 @@ void add_moments(const Topology& topology, const Moments<T>& moments, const Mome
   visit_width<T>((axes.count + 1) * kFieldWidth, [&]<int Width>() {
     if constexpr (Width > kFieldWidth) {
       if (!moments.second)
-        return MomentFilter<T, Width, false>(topology, moments, axes, nullptr)
-            .run(scratch, scratch + size);
-      const Backwards<T> backwards(topology, moments, scratch + 2 * size, scratch);
-      MomentFilter<T, Width, true>(topology, moments, axes, &backwards)
-          .run(scratch, scratch + size);
+        return MomentFilter<T, Width, false>(topology, moments, axes, nullptr).run(scratch);
+      const Backwards<T> backwards(topology, moments, scratch + size);
+      MomentFilter<T, Width, true>(topology, moments, axes, &backwards).run(scratch);
     }
   });
 }

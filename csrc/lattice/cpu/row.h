@@ -44,6 +44,13 @@ struct Row {
 
   TORCHOPS_INLINE T last() const { return parts[kParts - 1][kLanes - 1]; }
 
+  // This or zeros, with no branch.
+  TORCHOPS_INLINE Row kept_if(bool condition) const {
+    using Bits = decltype(Part{} < Part{});
+    const Bits mask = simd::broadcast<Bits>(-int{condition});
+    return generate([&](int i) { return bit_cast<Part>(bit_cast<Bits>(parts[i]) & mask); });
+  }
+
   TORCHOPS_INLINE Row operator+(const Row& other) const {
     return generate([&](int i) { return parts[i] + other.parts[i]; });
   }

@@ -8,13 +8,13 @@ namespace torchops::lattice {
 namespace {
 
 template <class T, int Width>
-void splat_rows(const Stencil<T>& stencil, const Lookahead& lookahead, const T* rows,
+void splat_rows(const Stencil<T>& stencil, const Lookahead& lookahead, const T* rows, T scale,
                 T* __restrict table) {
   using Values = Row<T, Width>;
   for (int point = 0; point < stencil.count; ++point) {
     lookahead.fetch(point);
     if (stencil.is_masked(point)) continue;
-    const Values values = Values::load(rows, point);
+    const Values values = Values::load(rows, point) * scale;
     for (int corner = 0; corner < stencil.corners; ++corner) {
       const int32_t row = stencil.rows[corner][point];
       (Values::load(table, row) + values * stencil.weights[corner][point]).store(table, row);
@@ -55,10 +55,10 @@ void clear_tile(const Topology& topology, int64_t tile, int width, T* table) {
 }
 
 template <class T>
-void splat_chunk(const Stencil<T>& stencil, const Lookahead& lookahead, const T* rows, int width,
-                 T* table) {
-  visit_width<T>(width,
-                 [&]<int Width>() { splat_rows<T, Width>(stencil, lookahead, rows, table); });
+void splat_chunk(const Stencil<T>& stencil, const Lookahead& lookahead, const T* rows, T scale,
+                 int width, T* table) {
+  visit_width<T>(
+      width, [&]<int Width>() { splat_rows<T, Width>(stencil, lookahead, rows, scale, table); });
 }
 
 template <class T>
@@ -79,7 +79,7 @@ void finish_splat(const Topology& topology, const Table<T>& table) {
 
 template <class T>
 void splat(const Topology& topology, const Side<T>& side, const PointRows<T>& rows, const T* gain,
-           const Table<T>& table) {
+           T scale, const Table<T>& table) {
   const Tiling tiling(topology);
   const int64_t points = topology.points[side.index];
   const int64_t group_size = table_rows(topology) * table.width;
@@ -99,7 +99,7 @@ void splat(const Topology& topology, const Side<T>& side, const PointRows<T>& ro
       load_rows(rows, batch, points, chunk, table.width, chunk_rows);
       Stencil<T> stencil(topology, side, chunk);
       if (gain) stencil.multiply(gain + tile.item * points + chunk.begin);
-      splat_chunk(stencil, lookahead, chunk_rows, table.width, values);
+      splat_chunk(stencil, lookahead, chunk_rows, scale, table.width, values);
     });
   });
   finish_splat(topology, table);
@@ -107,13 +107,15 @@ void splat(const Topology& topology, const Side<T>& side, const PointRows<T>& ro
 
 template void clear_tile(const Topology&, int64_t, int, float*);
 template void clear_tile(const Topology&, int64_t, int, double*);
-template void splat_chunk(const Stencil<float>&, const Lookahead&, const float*, int, float*);
-template void splat_chunk(const Stencil<double>&, const Lookahead&, const double*, int, double*);
+template void splat_chunk(const Stencil<float>&, const Lookahead&, const float*, float, int,
+                          float*);
+template void splat_chunk(const Stencil<double>&, const Lookahead&, const double*, double, int,
+                          double*);
 template void finish_splat(const Topology&, const Table<float>&);
 template void finish_splat(const Topology&, const Table<double>&);
 template void splat(const Topology&, const Side<float>&, const PointRows<float>&, const float*,
-                    const Table<float>&);
+                    float, const Table<float>&);
 template void splat(const Topology&, const Side<double>&, const PointRows<double>&, const double*,
-                    const Table<double>&);
+                    double, const Table<double>&);
 
 }  // namespace torchops::lattice

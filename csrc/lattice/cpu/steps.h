@@ -1,4 +1,4 @@
-// The steps inside splat and slice, for kernels that fuse them with other work. `table` is one
+// The steps inside `spread` and `slice`, for kernels that fuse them with other work. `table` is one
 // group's values, and `rows` is (kChunk, width).
 #pragma once
 
@@ -12,29 +12,29 @@ template <class T>
 void clear_tile(const Topology& topology, int64_t tile, int width, T* table);
 
 template <class T>
-void splat_chunk(const Stencil<T>& stencil, const Lookahead& lookahead, const T* rows, int width,
-                 T* table);
+void splat_chunk(const Stencil<T>& stencil, const Lookahead& lookahead, const T* rows, T scale,
+                 int width, T* table);
 
 // Once every tile has splatted: adds the spill rows to their vertices, and zeroes row 0.
 template <class T>
 void finish_splat(const Topology& topology, const Table<T>& table);
 
-// The blur takes rows in whole blocks of this many, but for row 0 and the last.
-constexpr int64_t kBlurBlock = 128;
-
-// Blurs some rows along one axis.
+// All of the above, with each weight multiplied by `scale` and its point's gain, if there is one.
 template <class T>
-void blur_rows(const Topology& topology, int axis, int width, T scale, int64_t begin, int64_t end,
-               const T* source, T* target);
+void splat(const Topology& topology, const Side<T>& side, const PointRows<T>& rows, const T* gain,
+           T scale, const Table<T>& table);
 
-// Blurs some rows of one group in one pass: (group, pass, begin, end, source, target).
+// One pass of [1/2, 1, 1/2].
 template <class T>
-using BlurRows = std::function<void(int64_t, int, int64_t, int64_t, const T*, T*)>;
+void blur_along(const Topology& topology, int axis, const Table<T>& table);
 
-// Runs every pass over every row.
+// Copies the vertices to their spill rows.
 template <class T>
-void blur_with(const Topology& topology, const Table<T>& table, T* other,
-               const BlurRows<T>& blur_pass);
+void fill_spills(const Topology& topology, const Table<T>& table);
+
+// Every pass, and then that.
+template <class T>
+void blur(const Topology& topology, const Table<T>& table, bool reverse);
 
 // Adds to `rows`, times one factor per column.
 template <class T>

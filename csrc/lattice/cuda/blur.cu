@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "lattice/cuda/piece.h"
+#include "lattice/cuda/steps.h"
 
 namespace torchops::lattice {
 namespace {
@@ -80,6 +81,21 @@ void blur(const Topology& topology, Table<T> table, Table<T> other, bool reverse
   }
 }
 
+template <class T>
+void spread(const Topology& topology, const Side<T>& side, const PointRows<T>& rows, const T* gain,
+            bool reverse, T scale, const Table<T>& table) {
+  const Buffer<T> scratch(table.groups * table_rows(topology) * table.width);
+  Table<T> first = table;
+  Table<T> other{scratch.data(), table.groups, table.width};
+  if (blur_ends_in_other(topology.dims)) std::swap(first, other);
+  splat(topology, side, rows, gain, first);
+  blur(topology, first, other, reverse, scale);
+}
+
+template void spread(const Topology&, const Side<float>&, const PointRows<float>&, const float*,
+                     bool, float, const Table<float>&);
+template void spread(const Topology&, const Side<double>&, const PointRows<double>&, const double*,
+                     bool, double, const Table<double>&);
 template void blur(const Topology&, Table<float>, Table<float>, bool, float);
 template void blur(const Topology&, Table<double>, Table<double>, bool, double);
 

@@ -5,7 +5,7 @@
 #include "common/cuda/half.h"
 #include "common/cuda/reduce.h"
 #include "lattice/cuda/piece.h"
-#include "lattice/cuda/splat.h"
+#include "lattice/cuda/steps.h"
 #include "lattice/moments.h"
 
 namespace torchops::lattice {
@@ -242,8 +242,8 @@ void add_moments(const Topology& topology, const Moments<T>& moments, const Mome
   const RepeatedGrid sources(topology.items * topology.points[source.side.index], kThreads);
   cuda::launch(weigh_offsets<T>, sources.times(axes.count, kThreads), sources, topology,
                source.side, axes, moments.second != nullptr, weights.data());
-  splat_sets<T>(topology, {source.side.index, weights.data()}, source.rows, source.gain,
-                {table, sets * moments.groups, kFieldWidth}, sets);
+  splat<T>(topology, {source.side.index, weights.data()}, source.rows, source.gain,
+           {table, sets * moments.groups, kFieldWidth}, sets);
 
   const int64_t rows = table_rows(topology);
   const auto fields_in = [&](T* values) {

@@ -5,7 +5,7 @@
 // segments of the block hold of it. What later blocks hold is added by a last, small kernel.
 #include "lattice/cuda/point_tile.h"
 #include "lattice/cuda/schedule.h"
-#include "lattice/cuda/splat.h"
+#include "lattice/cuda/steps.h"
 
 namespace torchops::lattice {
 namespace {
@@ -221,8 +221,8 @@ void splat_rows(const Topology& topology, const Side<T>& side, const T* rows, Ga
 }
 
 template <class T>
-void splat_sets(const Topology& topology, const Side<T>& side, const PointRows<T>& rows,
-                const T* gain, const Table<T>& table, int sets) {
+void splat(const Topology& topology, const Side<T>& side, const PointRows<T>& rows, const T* gain,
+           const Table<T>& table, int sets) {
   const int64_t points = topology.points[side.index];
   const int64_t batch = table.groups / sets * topology.items;
   const Buffer<T> packed(batch * points * table.width);
@@ -235,23 +235,13 @@ void splat_sets(const Topology& topology, const Side<T>& side, const PointRows<T
                 sets);
 }
 
-template <class T>
-void splat(const Topology& topology, const Side<T>& side, const PointRows<T>& rows, const T* gain,
-           const Table<T>& table) {
-  splat_sets(topology, side, rows, gain, table, 1);
-}
-
 template void splat_rows(const Topology&, const Side<float>&, const float*, Gains<float>,
                          const Table<float>&, int);
 template void splat_rows(const Topology&, const Side<double>&, const double*, Gains<double>,
                          const Table<double>&, int);
-template void splat_sets(const Topology&, const Side<float>&, const PointRows<float>&, const float*,
-                         const Table<float>&, int);
-template void splat_sets(const Topology&, const Side<double>&, const PointRows<double>&,
-                         const double*, const Table<double>&, int);
 template void splat(const Topology&, const Side<float>&, const PointRows<float>&, const float*,
-                    const Table<float>&);
+                    const Table<float>&, int);
 template void splat(const Topology&, const Side<double>&, const PointRows<double>&, const double*,
-                    const Table<double>&);
+                    const Table<double>&, int);
 
 }  // namespace torchops::lattice

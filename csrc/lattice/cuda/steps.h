@@ -1,4 +1,4 @@
-// The second half of splat, for kernels that make the points' rows themselves.
+// The steps of `spread`, for kernels that make the points' rows themselves.
 #pragma once
 
 #include "lattice/kernels.h"
@@ -22,9 +22,16 @@ template <class T>
 void splat_rows(const Topology& topology, const Side<T>& side, const T* rows, Gains<T> gains,
                 const Table<T>& table, int sets = 1);
 
-// `splat`, likewise.
+// The same, from the points' channels.
 template <class T>
-void splat_sets(const Topology& topology, const Side<T>& side, const PointRows<T>& rows,
-                const T* gain, const Table<T>& table, int sets);
+void splat(const Topology& topology, const Side<T>& side, const PointRows<T>& rows, const T* gain,
+           const Table<T>& table, int sets = 1);
+
+// Blurs along each axis in turn, to and fro between the two tables, and multiplies by `scale`.
+template <class T>
+void blur(const Topology& topology, Table<T> table, Table<T> other, bool reverse, T scale);
+
+// Whether that leaves the result in `other`, rather than in `table`.
+bool blur_ends_in_other(int dims);
 
 }  // namespace torchops::lattice
