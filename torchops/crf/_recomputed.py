@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from torchops._harness import modes
+from torchops.bilateral import apply_kernel
 from torchops.crf._fused import can_fuse, infer_fused
 from torchops.crf._reference import iterate
-from torchops.crf._term import Term
+from torchops.crf._term import Term, as_rows
 
 _SLOT = object()
 
@@ -30,23 +31,50 @@ def _put_tensors(value: Any, tensors: Iterator[Tensor]) -> Any:
     return tuple.__new__(type(value), [_put_tensors(part, tensors) for part in value])
 
 
+def _add(totals: dict[Tensor, Any], leaf: Tensor, gradient: Tensor) -> None:
+    gradient = gradient.sum_to_size(leaf.shape)
+    totals[leaf] = gradient if totals[leaf] is None else totals[leaf] + gradient
+
+
 def _pull_back(
     term: Term, probabilities: Tensor, of_scores: Tensor, totals: dict[Tensor, Any]
 ) -> Tensor:
-    """The gradient of Q through one term's messages. Those of the term's tensors join `totals`."""
+    """The gradient of sending * Q through one term. Those of the term's own tensors join `totals`.
+
+    Autograd over `Term.messages` would make half as many passes again over the classes.
+    """
+    adjoint = term.adjoint()
+    of_received = adjoint.mixed(of_scores)
     learned = [tensor for tensor in term.differentiable() if tensor in totals]
     if not learned:
-        return term.adjoint().messages(of_scores)
+        return apply_kernel(adjoint.kernel, of_received * term.receiving)
+
+    in_kernel = [tensor for tensor in term.differentiable()[:2] if tensor in totals]
+    sent = (probabilities * term.sending).requires_grad_()
     with torch.enable_grad():
-        probabilities = probabilities.detach().requires_grad_()
-        messages = term.messages(probabilities)
-    gradients = torch.autograd.grad(
-        messages, [probabilities, *learned], of_scores, allow_unused=True
+        filtered = apply_kernel(term.kernel, sent)
+    if term.receiving in totals:
+        _add(totals, term.receiving, (of_received * filtered).sum(1, keepdim=True))
+    of_sent, *of_kernel = torch.autograd.grad(
+        filtered, [sent, *in_kernel], of_received.mul_(term.receiving), allow_unused=True
     )
-    for tensor, gradient in zip(learned, gradients[1:], strict=True):
+    for leaf, gradient in zip(in_kernel, of_kernel, strict=True):
         if gradient is not None:
-            totals[tensor] = gradient if totals[tensor] is None else totals[tensor] + gradient
-    return gradients[0]
+            _add(totals, leaf, gradient)
+    if term.compatibility in totals:
+        of_messages, received = as_rows(of_scores), as_rows(filtered.detach().mul_(term.receiving))
+        is_matrix = term.compatibility.dim() == 2
+        with torch.autocast(received.device.type, enabled=False):
+            _add(
+                totals,
+                term.compatibility,
+                torch.bmm(of_messages, received.mT)
+                if is_matrix
+                else (of_messages * received).sum(2),
+            )
+    if term.sending in totals:
+        _add(totals, term.sending, (of_sent * probabilities).sum(1, keepdim=True))
+    return of_sent
 
 
 def _step_by_step(
@@ -64,14 +92,18 @@ def _step_by_step(
     of_scores, of_logits = upstream, upstream.clone()
     for iteration in reversed(range(len(history))):
         probabilities = history[iteration]
-        of_probabilities = _pull_back(terms[0], probabilities, of_scores, totals)
+        of_probabilities = _pull_back(terms[0], probabilities, of_scores, totals).mul_(
+            terms[0].sending
+        )
         for term in terms[1:]:
-            of_probabilities += _pull_back(term, probabilities, of_scores, totals)
+            of_probabilities.addcmul_(
+                _pull_back(term, probabilities, of_scores, totals), term.sending
+            )
         if iteration == 0 and initial is not None:
             totals[initial] = of_probabilities
             break
         of_scores = of_probabilities.mul_(probabilities)
-        of_scores -= probabilities * of_scores.sum(1, keepdim=True)
+        of_scores.addcmul_(probabilities, of_scores.sum(1, keepdim=True), value=-1)
         of_logits += of_scores
     totals[logits] = of_logits
     return [totals[leaf] if leaf.requires_grad else None for leaf in leaves]

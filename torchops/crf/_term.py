@@ -10,6 +10,11 @@ from torchops.bilateral import Kernel, apply_kernel
 from torchops.direct import Window
 
 
+def as_rows(values: Tensor) -> Tensor:
+    """flatten(2), which batched gradients cannot pass through."""
+    return values.reshape(*values.shape[:2], math.prod(values.shape[2:]))
+
+
 class Term(NamedTuple):
     """Sends the messages compatibility @ (receiving * K(sending * Q))."""
 
@@ -19,12 +24,17 @@ class Term(NamedTuple):
     compatibility: Tensor  # (C, C), or its diagonal
 
     def messages(self, probabilities: Tensor) -> Tensor:
-        filtered = apply_kernel(self.kernel, probabilities * self.sending) * self.receiving
+        return self.mixed(apply_kernel(self.kernel, probabilities * self.sending) * self.receiving)
+
+    def mixed(self, values: Tensor) -> Tensor:
+        """compatibility @ values"""
         if self.compatibility.dim() == 1:
-            return filtered * self.compatibility.view(-1, *[1] * (filtered.dim() - 2))
-        rows = filtered.reshape(*filtered.shape[:2], math.prod(filtered.shape[2:]))
-        with torch.autocast(filtered.device.type, enabled=False):
-            return (self.compatibility @ rows).view(filtered.shape)
+            return values * self.compatibility.view(-1, *[1] * (values.dim() - 2))
+        # matmul would transpose the values, to take the batch as one matrix.
+        with torch.autocast(values.device.type, enabled=False):
+            return torch.bmm(
+                self.compatibility.expand(values.shape[0], -1, -1), as_rows(values)
+            ).view(values.shape)
 
     def adjoint(self) -> "Term":
         kernel = self.kernel if isinstance(self.kernel, Window) else self.kernel.adjoint()

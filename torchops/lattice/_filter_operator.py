@@ -11,7 +11,7 @@ from torchops._numerics import compute_dtype
 from torchops._sums.derivatives import Derivatives
 from torchops._sums.gaussian_rule import Scaled
 from torchops._sums.shapes import is_channels_last
-from torchops.lattice import _batching
+from torchops.lattice import _batching, _wide_stretch
 from torchops.lattice._built import BuiltLattice, Filtered
 from torchops.lattice._kernels import FilterForward, filter_backward, filter_forward
 from torchops.lattice._rules import ExactRule, side_of, smooth_rule
@@ -74,6 +74,12 @@ class Filter(Differentiable):
         lacks_tables = any(wanted[1:]) and _needs_tables(lattice, normalize) and not keep_tables
         if lacks_tables or not filter_backward.runs_on(cotangent.device):
             return None
+        only_stretch = wanted[3] and not (wanted[1] or normalize)
+        pos = _wide_stretch.centered_positions(lattice, data) if only_stretch else None
+        if pos is not None:
+            of_data = filter_on(lattice.adjoint(), cotangent)
+            of_stretch = _wide_stretch.stretch_gradient(lattice, pos, data, cotangent, of_data)
+            return [of_data if wanted[0] else None, None, None, of_stretch]
         ranks = lattice.source.ranks, lattice.read_at().ranks
         route = lattice.route(compute_dtype(cotangent))
         kept = saved.gain, saved.tables

@@ -42,11 +42,12 @@ class Scores {
 
   // Subtracts each point's largest score, beside which its messages might be rounded away.
   void centre() {
-    for (int point = 0; point < kChunk; point += simd::kLanes<Values>) {
-      const Values peak = peak_at(point);
-      for (int label = 0; label < classes_; ++label) {
-        simd::store(line(label) + point, at(label, point) - peak);
-      }
+    Line peaks;
+    find_peaks(peaks);
+    for (int label = 0; label < classes_; ++label) {
+      for_each_vector([&](int vector, int point) {
+        simd::store(line(label) + point, at(label, point) - peaks[vector]);
+      });
     }
   }
 
@@ -92,35 +93,50 @@ class Scores {
 
   // Returns whether the first `count` points have a softmax.
   bool softmax(bool log, int count) {
-    alignas(64) T totals[kChunk];
-    for (int point = 0; point < count; point += simd::kLanes<Values>) {
-      const Values peak = peak_at(point);
-      Values total{};
-      for (int label = 0; label < classes_; ++label) {
-        const Values shifted = at(label, point) - peak;
+    Line peaks;
+    Line totals{};
+    find_peaks(peaks);
+    for (int label = 0; label < classes_; ++label) {
+      for_each_vector([&](int vector, int point) {
+        const Values shifted = at(label, point) - peaks[vector];
         const Values power = simd::Math::exp(shifted);
         simd::store(line(label) + point, log ? shifted : power);
-        total += power;
-      }
-      simd::store(totals + point, total);
-      const Values factor = log ? simd::Math::log(total) : 1 / total;
-      for (int label = 0; label < classes_; ++label) {
-        const Values value = at(label, point);
-        simd::store(line(label) + point, log ? value - factor : flush(value * factor));
-      }
+        totals[vector] += power;
+      });
     }
-    return std::count_if(totals, totals + count, [](T total) { return total > 0; }) == count;
+    Line factors;
+    alignas(64) T sums[kChunk];
+    for_each_vector([&](int vector, int point) {
+      factors[vector] = log ? simd::Math::log(totals[vector]) : 1 / totals[vector];
+      simd::store(sums + point, totals[vector]);
+    });
+    for (int label = 0; label < classes_; ++label) {
+      for_each_vector([&](int vector, int point) {
+        const Values value = at(label, point);
+        simd::store(line(label) + point,
+                    log ? value - factors[vector] : flush(value * factors[vector]));
+      });
+    }
+    return std::count_if(sums, sums + count, [](T total) { return total > 0; }) == count;
   }
 
  private:
   using Values = simd::Native<T>;
+  using Line = Values[kChunk / simd::kLanes<Values>];
+
+  // A class's whole line at a time, whose vectors do not wait for each other.
+  template <class Visit>
+  TORCHOPS_INLINE static void for_each_vector(Visit visit) {
+#pragma GCC unroll 8
+    for (int vector = 0; vector < kChunk / simd::kLanes<Values>; ++vector) {
+      visit(vector, vector * simd::kLanes<Values>);
+    }
+  }
 
   // memcpy would take narrower vectors.
   static void copy_line(const T* source, T* target) {
-#pragma GCC unroll 16
-    for (int point = 0; point < kChunk; point += simd::kLanes<Values>) {
-      simd::store(target + point, simd::load<Values>(source + point));
-    }
+    for_each_vector(
+        [&](int, int point) { simd::store(target + point, simd::load<Values>(source + point)); });
   }
 
   // Splatting a smaller probability would make subnormals, which some CPUs handle very slowly.
@@ -129,12 +145,13 @@ class Scores {
     return probability < kNegligible ? Values{} : probability;
   }
 
-  Values peak_at(int point) const {
-    Values peak = at(0, point);
+  void find_peaks(Line& peaks) const {
+    for_each_vector([&](int vector, int point) { peaks[vector] = at(0, point); });
     for (int label = 1; label < classes_; ++label) {
-      peak = at(label, point) > peak ? at(label, point) : peak;
+      for_each_vector([&](int vector, int point) {
+        peaks[vector] = at(label, point) > peaks[vector] ? at(label, point) : peaks[vector];
+      });
     }
-    return peak;
   }
 
   T* line(int64_t label) const { return values_.data() + label * kChunk; }

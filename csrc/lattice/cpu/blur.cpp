@@ -12,12 +12,15 @@ constexpr int64_t kRowsAhead = 32;
 template <class T, int Width>
 void blur_chains(const Chains chains, T* table) {
   using Values = Row<T, Width>;
+  if (chains.begin == chains.end) return;
   Values before{};
-  chains.for_each([&](int64_t vertex, int64_t next, int64_t later) {
+  Values own = Values::load(table, *chains.begin & kVertexBits);
+  chains.for_each([&](int64_t vertex, int64_t following, int32_t goes_on, int64_t later) {
     Values::prefetch(table, later);
-    const Values own = Values::load(table, vertex);
-    (own + (before + Values::load(table, next)) * T{0.5}).store(table, vertex);
-    before = own.kept_if(next != 0);
+    const Values after = Values::load(table, following);
+    (own + (before + after.masked(goes_on)) * T{0.5}).store(table, vertex);
+    before = own.masked(goes_on);
+    own = after;
   });
 }
 

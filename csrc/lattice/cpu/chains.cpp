@@ -26,7 +26,7 @@ std::vector<int32_t> follow(const int32_t* next, const uint8_t* has_previous, in
     for (; next[vertex] != 0; vertex = next[vertex]) {
       links.push_back(vertex);
     }
-    links.push_back(-vertex);
+    links.push_back(vertex | ~kVertexBits);
   }
   return links;
 }

@@ -3,7 +3,8 @@
 // are about half, and the blur waits on memory.
 //
 // An axis's list takes the place of its previous vertices in Topology::neighbors. It starts with
-// its length, and has each chain's last vertex negated. Chains are in the order of their first.
+// its length, and has the sign bit set on each chain's last vertex. Chains are in the order of
+// their first.
 #pragma once
 
 #include <algorithm>
@@ -17,19 +18,27 @@ namespace torchops::lattice {
 // From each axis's next vertices, and (D+1, vertices + 1) flags for those that have a previous one.
 void list_chains(const Topology& topology, const uint8_t* has_previous);
 
+constexpr int32_t kVertexBits = INT32_MAX;
+
 // Some whole chains.
 struct Chains {
   const int32_t* begin;
   const int32_t* end;
 
-  // Calls visit(vertex, next vertex or 0, a later vertex to fetch) for each.
+  // Calls visit(vertex, following, goes_on, later) for each. `following` is the list's next vertex,
+  // or 0 at the end; `goes_on` has all bits set if that is in the same chain; `later` is one to
+  // fetch.
   template <class Visit>
   TORCHOPS_INLINE void for_each(Visit visit) const {
     constexpr int kAhead = 24;
-    for (const int32_t* link = begin; link < end; ++link) {
-      const int32_t goes_on = *link > 0;
-      visit(int64_t{std::abs(*link)}, int64_t{std::abs(link[goes_on]) & -goes_on},
-            int64_t{std::abs(link[std::min<int64_t>(kAhead, end - 1 - link)])});
+    const int32_t* link = begin;
+    for (; end - link > kAhead; ++link) {
+      visit(int64_t{link[0] & kVertexBits}, int64_t{link[1] & kVertexBits}, ~link[0] >> 31,
+            int64_t{link[kAhead] & kVertexBits});
+    }
+    for (; link < end; ++link) {
+      visit(int64_t{link[0] & kVertexBits}, int64_t{link + 1 < end ? link[1] & kVertexBits : 0},
+            ~link[0] >> 31, int64_t{0});
     }
   }
 };
@@ -56,7 +65,7 @@ class ChainList {
   }
 
  private:
-  static constexpr int64_t kPartLength = 1024;
+  static constexpr int64_t kPartLength = 2048;
   static constexpr int64_t kValuesPerTask = 16384;
 
   // The chains that start in it.

@@ -157,8 +157,9 @@ class MomentFilter {
       while (chains.begin < chains.end) {
         const auto next_item =
             std::upper_bound(first_vertex_.begin(), first_vertex_.end(), *chains.begin);
-        const int32_t* end = std::partition_point(
-            chains.begin, chains.end, [&](int32_t link) { return std::abs(link) < *next_item; });
+        const int32_t* end = std::partition_point(chains.begin, chains.end, [&](int32_t link) {
+          return (link & kVertexBits) < *next_item;
+        });
         const Values total = blur_chains({chains.begin, end}, steps_[axis],
                                          backwards_->stage(group, pass + 1), values);
         totals[group * list.parts() + part].emplace_back(next_item - first_vertex_.begin() - 1,
@@ -177,7 +178,8 @@ class MomentFilter {
     Values second{};
     Values moved_before{};
     Values moves_before{};
-    chains.for_each([&](int64_t vertex, int64_t next, int64_t later) {
+    chains.for_each([&](int64_t vertex, int64_t following, int32_t goes_on, int64_t later) {
+      const int64_t next = following & goes_on;
       Values::prefetch(table, later);
       if (Second) __builtin_prefetch(worth + later * kFieldWidth);
       const Values own = Values::load(table, vertex);
@@ -185,11 +187,11 @@ class MomentFilter {
           Values::load(table, next) + step * everywhere(table + next * Width);
       const Values moved_own = own - step * everywhere(table + vertex * Width);
       (own + (moved_before + moved_after) * T{0.5}).store(table, vertex);
-      moved_before = moved_own.kept_if(next != 0);
+      moved_before = moved_own.masked(goes_on);
       if constexpr (Second) {
         second = second + (Values::load(table, next) + moved_after - moves_before) *
                               everywhere(worth + vertex * kFieldWidth);
-        moves_before = (own + moved_own).kept_if(next != 0);
+        moves_before = (own + moved_own).masked(goes_on);
       }
     });
     return second * step * T{0.5};

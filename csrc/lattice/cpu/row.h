@@ -44,10 +44,10 @@ struct Row {
 
   TORCHOPS_INLINE T last() const { return parts[kParts - 1][kLanes - 1]; }
 
-  // This or zeros, with no branch.
-  TORCHOPS_INLINE Row kept_if(bool condition) const {
+  // `bits` are all set, for this, or none, for zeros.
+  TORCHOPS_INLINE Row masked(int32_t bits) const {
     using Bits = decltype(Part{} < Part{});
-    const Bits mask = simd::broadcast<Bits>(-int{condition});
+    const Bits mask = simd::broadcast<Bits>(bits);
     return generate([&](int i) { return bit_cast<Part>(bit_cast<Bits>(parts[i]) & mask); });
   }
 
@@ -103,7 +103,11 @@ struct alignas(64) Stencil {
   template <class Value>
   TORCHOPS_INLINE void copy_line(const Value* source, Value* target) const {
     if (count == kChunk) {
-      memcpy(target, source, kChunk * sizeof(Value));
+      using Part = simd::Native<Value>;  // memcpy would take narrower vectors.
+#pragma GCC unroll 16
+      for (int point = 0; point < kChunk; point += simd::kLanes<Part>) {
+        simd::store(target + point, simd::load<Part>(source + point));
+      }
     } else {
       std::fill(std::copy_n(source, count, target), target + kChunk, 0);
     }
