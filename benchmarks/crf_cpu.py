@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Callable
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -15,6 +16,8 @@ from timing import describe, print_table, time_cpu
 import torchops
 from torchops.compat.pydensecrf import densecrf as drop_in
 from torchops.compat.pydensecrf import utils
+
+TRAINING = {"The logits": False, "The logits and all of `DenseCRF`": True}
 
 
 def contenders(case: Case) -> dict[str, Callable[[], Any]]:
@@ -40,18 +43,18 @@ def contenders(case: Case) -> dict[str, Callable[[], Any]]:
         crf.setUnaryEnergy(energies[item])
         return crf.inference(case.iterations)
 
-    def training_step() -> Any:
-        module = torchops.DenseCRF(case.classes, **options)
-        loss = torchops.cross_entropy(
-            module(logits.detach().requires_grad_(), image), logits.argmax(1)
-        )
+    labels = logits.argmax(1)
+
+    def training_step(learnable: bool) -> Any:
+        module = torchops.DenseCRF(case.classes, learnable=learnable, **options)
+        loss = torchops.cross_entropy(module(logits.detach().requires_grad_(), image), labels)
         return loss.backward()
 
     return {
         "pydensecrf": lambda: [run_item(peer, item) for item in range(case.batch)],
         "dense_crf": lambda: torchops.dense_crf(logits, image, **options),
         "drop-in": lambda: [run_item(drop_in, item) for item in range(case.batch)],
-        "training": training_step,
+        **{name: partial(training_step, learnable) for name, learnable in TRAINING.items()},
     }
 
 
@@ -62,7 +65,7 @@ def peak_mib(case: Case, name: str) -> float:
 
 def measure(case: Case) -> list[object]:
     functions = contenders(case)
-    del functions["training"]
+    functions = {name: call for name, call in functions.items() if name not in TRAINING}
     expected = np.array(functions["pydensecrf"]()[0])
     assert np.abs(functions["drop-in"]()[0] - expected).mean() < 1e-4
     # dense_crf's lattice is shifted, so it makes other errors of the same size.
@@ -84,9 +87,11 @@ def main() -> None:
     header = ["Case", "pydensecrf, ms", "`dense_crf`, ms", "Drop-in, ms", "Speed-up", "Drop-in's"]
     header += ["pydensecrf, MiB", "`dense_crf`, MiB", "Drop-in, MiB"]
     print_table("Dense CRF", header, map(measure, CASES[: options.cases]))
-    peak = in_fresh_process(peak_mib, CASES[0], "training")
-    step = time_cpu({"training": contenders(CASES[0])["training"]}, repeats=5)["training"]
-    print_table("Training", ["", "ms", "MiB"], [["A training step of `DenseCRF`", step, peak]])
+    steps = time_cpu({name: contenders(CASES[0])[name] for name in TRAINING}, repeats=5)
+    rows = (
+        [name, time, in_fresh_process(peak_mib, CASES[0], name)] for name, time in steps.items()
+    )
+    print_table("Training", ["With gradients for", "ms", "MiB"], rows)
 
 
 if __name__ == "__main__":

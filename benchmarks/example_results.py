@@ -28,7 +28,7 @@ def picture_rows() -> Iterator[list[object]]:
     decibels = re.findall(r"([\d.]+) dB", run("learn_denoiser"))
     yield ["`learn_denoiser.py`: PSNR on an unseen photo", *decibels[1:]]
     overlaps = re.findall(r"IoU ([\d.]+)", run("refine_mask"))
-    yield ["`refine_mask.py`: IoU with a watershed segmentation of coins", *overlaps]
+    yield ["`refine_mask.py`: IoU with a watershed of coins, on the unseen half", *overlaps]
 
 
 def data_sets(image: str, mask: str) -> Iterator[tuple[str, list[object]]]:
@@ -50,11 +50,11 @@ def scribble_rows() -> Iterator[list[object]]:
 
 def volume_rows() -> Iterator[list[object]]:
     for name, files in data_sets("img3d.tif", "mask3d.tif"):
-        yield [name, *dice("fit_crf_3d", *files)]
+        yield [name, *dice("tune_crf_3d", *files)]
 
 
 if __name__ == "__main__":
     print_table("Pictures", ["", "Before", "After"], picture_rows())
     header = ["Scribbles, seeds 0 to 2", "Scribbles alone", "With the CRF loss"]
     print_table("Scribbles", header, scribble_rows())
-    print_table("Volumes", ["3-D", "No CRF", "`dense_crf`'s defaults", "Fitted"], volume_rows())
+    print_table("Volumes", ["3-D", "No CRF", "Tuned"], volume_rows())

@@ -31,21 +31,20 @@ def slopes(function: Callable[..., Tensor], clean: Tensor, sigmas: tuple[float, 
 
 def gradient_rows() -> Iterator[list[object]]:
     exact = partial(denoise, method="lattice", pos_grad="exact")
-    for sigma in (1, 2, 3, 5, 6, 8, 12, 16):
-        errors = []
-        for clean, sigma_color in product(map(photo, PHOTOS), (0.1, 0.2, 0.3)):
-            true, *others = (
-                slopes(f, clean, (sigma, sigma_color)) for f in (true_filter, denoise, exact)
-            )
-            errors.append([100 * relative_error(other, true) for other in others])
-        by_default, by_exact = zip(*errors, strict=True)
-        yield [
-            sigma,
-            sum(by_default) / len(errors),
-            max(by_default),
-            sum(by_exact) / len(errors),
-            max(by_exact),
-        ]
+    for sigma in (1, 2, 3, 5, 8, 16):
+        truth = (
+            true_filter if sigma <= 5 else partial(denoise, method="direct")
+        )  # That saves minutes.
+        shares, misses, exact_misses = [], [], []
+        for sigma_color in (0.1, 0.2, 0.3):
+            found = [
+                [slopes(f, photo(name), (sigma, sigma_color)) for f in (truth, denoise, exact)]
+                for name in PHOTOS
+            ]
+            shares.append(max(100 * relative_error(ours, true) for true, ours, _ in found))
+            misses += [float((ours - true).norm()) for true, ours, _ in found]
+            exact_misses += [float((other - true).norm()) for true, _, other in found]
+        yield [sigma, *shares, max(misses), max(exact_misses)]
 
 
 def psnr(picture: Tensor, clean: Tensor) -> Tensor:
@@ -55,7 +54,7 @@ def psnr(picture: Tensor, clean: Tensor) -> Tensor:
 def learned_psnr(clean: Tensor, start: tuple[float, float]) -> str:
     module, image = torchops.BilateralFilter(*start, learnable=True), noisy(clean)
     optimizer = torch.optim.Adam(module.parameters(), lr=0.05)
-    for _ in range(150):
+    for _ in range(120):
         optimizer.zero_grad()
         (module(image) - clean).square().mean().backward()
         optimizer.step()
@@ -67,7 +66,7 @@ def learning_rows() -> Iterator[list[object]]:
         clean = photo(name)
         image, grid = (
             noisy(clean),
-            product(torch.logspace(-0.2, 1, 19), torch.logspace(-1.3, -0.4, 19)),
+            product(torch.logspace(-0.1, 0.7, 17), torch.logspace(-1.2, -0.5, 15)),
         )
         best = max(psnr(denoise(image, *sigmas), clean) for sigmas in grid)
         yield [f"`{name}`", f"{best:.2f}", *(learned_psnr(clean, (s, 0.3)) for s in (1.0, 8.0))]
@@ -110,7 +109,8 @@ def main() -> None:
     torch.set_num_threads(options.threads)
     print(describe("cpu"))
     if options.only in (None, "gradients"):
-        header = ["Sigma", "Default: mean, %", "Worst", 'Lattice, `"exact"`: mean, %', "Worst"]
+        header = ["Sigma", *(f"Error at {color}, %" for color in (0.1, 0.2, 0.3))]
+        header += ["Largest, absolute", 'The same for the lattice\'s `"exact"`']
         print_table("The gradient's error", header, gradient_rows())
     if options.only in (None, "learning"):
         header = ["PSNR, dB", "Best of the grid", "From (1, 0.3)", "From (8, 0.3)"]

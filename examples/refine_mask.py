@@ -1,7 +1,9 @@
-"""Refines a coarse mask, or boxes, so that it follows the edges of a photo."""
+"""Refines a coarse mask, or boxes, so that it follows the edges of a photo.
+
+The CRF is tuned on the left half of a right mask, and scored on the other half.
+"""
 
 import argparse
-import time
 from pathlib import Path
 
 import numpy as np
@@ -17,14 +19,14 @@ Box = tuple[int, int, int, int]  # left, top, right, bottom
 
 
 def find_coins(photo: Tensor) -> tuple[Tensor, list[Box]]:
-    """A watershed segmentation of the sample photo to score against, and a loose box per coin."""
+    """A watershed segmentation of the sample photo as its right mask, and a loose box per coin."""
     grey = photo[0, 0].numpy() * 255
     markers = np.select([grey < 30, grey > 150], [1, 2])
     coins = ndimage.binary_fill_holes(segmentation.watershed(filters.sobel(grey), markers) == 2)
     coins = ndimage.binary_opening(coins, iterations=3)
     slices = ndimage.find_objects(ndimage.label(coins)[0])
     boxes = [(x.start - 3, y.start - 3, x.stop + 3, y.stop + 3) for y, x in slices]
-    return torch.from_numpy(coins)[None], boxes
+    return torch.from_numpy(coins).long()[None], boxes
 
 
 def fill_boxes(boxes: list[Box], size: torch.Size) -> Tensor:
@@ -36,44 +38,44 @@ def fill_boxes(boxes: list[Box], size: torch.Size) -> Tensor:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--photo", type=Path, help="your own picture, with --mask or --box")
+    parser.add_argument(
+        "--photo", type=Path, help="your own picture, with --truth, and --mask or --box"
+    )
     coarse = parser.add_mutually_exclusive_group()
     coarse.add_argument("--mask", type=Path, help="a picture with one value or colour per class")
     coarse.add_argument(
         "--box", type=int, nargs=4, action="append", metavar=("LEFT", "TOP", "RIGHT", "BOTTOM")
     )
-    parser.add_argument("--sigma-spatial", type=float, default=20, help="in pixels")
-    parser.add_argument("--sigma-color", type=float, default=0.05, help="for colours in 0..1")
+    parser.add_argument("--truth", type=Path, help="the right mask, with the same classes")
     parser.add_argument("--out", type=Path, default=Path("out/refine_mask.png"))
     options = parser.parse_args()
-    if (options.photo is None) != (options.mask is None and options.box is None):
-        parser.error("--photo goes with --mask or --box")
+    if len({options.photo is None, options.truth is None, not (options.mask or options.box)}) > 1:
+        parser.error("--photo, --truth, and --mask or --box go together")
 
     photo = load_photo(options.photo, "coins")
-    reference, boxes = find_coins(photo) if options.photo is None else (None, options.box)
+    truth, boxes = (load_labels(options.truth), options.box) if options.truth else find_coins(photo)
     labels = load_labels(options.mask) if options.mask else fill_boxes(boxes, photo.shape[2:])
-    if labels.shape[1:] != photo.shape[2:]:
-        parser.error(f"the photo is {tuple(photo.shape[2:])}, the mask {tuple(labels.shape[1:])}")
-    if labels.min() == labels.max():
-        parser.error("the mask or the boxes must leave at least two classes")
+    for mask in (labels, truth):
+        if mask.shape[1:] != photo.shape[2:]:
+            parser.error(f"the photo is {tuple(photo.shape[2:])}, a mask {tuple(mask.shape[1:])}")
+    if not 0 < labels.max() == truth.max():
+        parser.error("the two masks must have the same classes, and at least two")
 
-    start = time.perf_counter()
     logits = torchops.logits_from_labels(labels, int(labels.max()) + 1)
-    refined = torchops.dense_crf(
-        logits, photo, sigma_spatial=options.sigma_spatial, sigma_color=options.sigma_color
-    ).argmax(1)
-    milliseconds = (time.perf_counter() - start) * 1e3
-    print(
-        f"Changed {(refined != labels).float().mean():.1%} of the pixels in {milliseconds:.0f} ms"
-    )
+    middle = photo.shape[3] // 2
+    left_half = logits[..., :middle], photo[..., :middle], truth[..., :middle]
+    crf = torchops.tune_dense_crf([left_half]).crf
+    print(f"Tuned: {crf}")
+    with torch.no_grad():
+        refined = crf(logits, photo).argmax(1)
 
     panels = {}
     for name, result in (("Coarse", labels), ("Refined", refined)):
-        if reference is not None:
-            overlap = (reference & (result > 0)).sum() / (reference | (result > 0)).sum()
-            name = f"{name}: IoU {overlap:.3f} with a watershed"
-            print(name)
-        panels[name] = outline(photo, result)
+        found, right = result[..., middle:], truth[..., middle:]
+        overlap = ((found == right) & (right > 0)).sum() / ((found > 0) | (right > 0)).sum()
+        caption = f"{name}: IoU {overlap:.3f} on the right half"
+        print(caption)
+        panels[caption] = outline(photo, result)
     save_panels(panels, options.out)
 
 

@@ -84,16 +84,17 @@ void filter() {
 template <class T>
 bool mean_field() {
   const auto filter = build_filter<T>();
-  const crf::Term<T> term{filter.topology,           filter.source.weights,  filter.scale,
-                          array<T>("factor"),        array<T>("factor"),     whole("points"),
-                          array<T>("compatibility"), whole("is_matrix") != 0};
+  const crf::Coupling<T> coupling{array<T>("factor"), array<T>("factor"), whole("points"),
+                                  array<T>("compatibility"), whole("is_matrix") != 0};
+  const crf::Term<T> term{coupling, filter.topology, filter.source.weights, filter.scale};
   return crf::run<T>({whole("batch"),
                       whole("classes"),
                       whole("points"),
                       array<T>("logits"),
                       nullptr,
                       array<T>("output"),
-                      true,
+                      crf::Result::kLog,
+                      nullptr,
                       whole("iterations"),
                       {term}});
 }

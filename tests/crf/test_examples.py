@@ -28,9 +28,9 @@ def test_the_loss_helps_scribbles(tmp_path):
 
 
 @pytest.mark.slow
-def test_fitting_beats_no_crf_and_the_defaults(tmp_path):
-    none, defaults, fitted = scores("fit_crf_3d", tmp_path)
-    assert fitted > max(none, defaults) + 10
+def test_tuning_beats_no_crf(tmp_path):
+    none, tuned = scores("tune_crf_3d", tmp_path)
+    assert tuned > none + 10
 
 
 HALVES = np.repeat(np.array([[0, 1]], dtype=np.uint8), 8, axis=1).repeat(16, axis=0)

@@ -150,7 +150,7 @@ def test_composed_gradients_equal_fused_ones(device):
         assert relative_error(one, other) < 2e-5
 
 
-# Over 8 MiB of table, which the CPU blurs in waves; in any order, neighbours are far apart.
+# In any order, neighbours are far apart in the table.
 @pytest.mark.unemulated
 @pytest.mark.parametrize("shuffled", [False, True])
 def test_a_table_too_large_for_the_cache(device, shuffled):
@@ -161,14 +161,13 @@ def test_a_table_too_large_for_the_cache(device, shuffled):
     assert relative_error(actual[:, ::10], plain_filter(data[:, ::10], pos, True)) < 2e-5
 
 
-# Each thread takes a segment of such a table. With many, the later passes have only edges left.
+# Threads share the chains of each axis, some of which are longer than a part of their list.
 @pytest.mark.unemulated
 @pytest.mark.parametrize("transpose", [False, True])
-def test_a_large_table_cut_into_any_number_of_segments(transpose):
+def test_a_large_table_on_any_number_of_threads(transpose):
     pos = torch.cat([pixel_grid(900, 50).float() / 1.5, torch.rand(1, 1, 900, 50) * 3], dim=1)
     data, probe = torch.randn(1, 32, 900, 50), torch.randn(1, 1, 900, 50, requires_grad=True)
     lattice = torchops.Lattice(pos)
-    assert lattice.num_vertices * 32 * 4 > 8 << 20
     if transpose:
         (expected,) = torch.autograd.grad(plain_filter(probe, pos, False), probe, data[:, :1])
     else:
@@ -182,6 +181,17 @@ def test_a_large_table_cut_into_any_number_of_segments(transpose):
         torch.set_num_threads(threads)
     assert relative_error(results[0][:, :1], expected) < 2e-5
     assert all(torch.equal(result, results[0]) for result in results)
+
+
+@pytest.mark.unemulated
+def test_one_long_chain_and_nan_in_another_item(device):
+    pos = (torch.arange(30000.0, device=device) / 2).expand(2, 1, -1)
+    data = torch.randn(2, 2, 30000, device=device)
+    data[0] = torch.nan
+    assert (
+        relative_error(torchops.permutohedral_filter(data, pos)[1], plain_filter(data, pos)[1])
+        < 2e-5
+    )
 
 
 @pytest.mark.sanitize

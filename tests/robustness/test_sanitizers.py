@@ -15,7 +15,7 @@ pytestmark = [
 ]
 
 RANDOM = "tests/robustness/test_random_lattices.py::test_the_filter"
-SEGMENTS = "tests/lattice/test_kernels.py::test_a_large_table_cut_into_any_number_of_segments"
+THREADS = "tests/lattice/test_kernels.py::test_a_large_table_on_any_number_of_threads"
 MUTANTS = {
     "short_buffer": (
         sanitize.MEMORY,
@@ -35,10 +35,10 @@ MUTANTS = {
     ),
     "shared_row": (
         sanitize.RACES,
-        SEGMENTS,
+        THREADS,
         "lattice/cpu/blur.cpp",
-        "begin = std::max<int64_t>(begin, 1);",
-        "",
+        "    before = own.masked(goes_on);\n",
+        "    before = own.masked(goes_on);\n    Values{}.store(table, 0);\n",
         r"ThreadSanitizer: data race.*lattice/cpu/blur\.cpp",
     ),
 }

@@ -20,7 +20,6 @@ def set_torch_threads():
 
 @pytest.mark.parametrize("use", ["shared", "queries", "crf", "sigmas"])
 def test_tables_beyond_the_cache_on_any_number_of_threads(use, set_torch_threads):
-    """There each thread blurs a segment of its own, without waiting for the others."""
     image, data = torch.rand(1, 2, 600, 40), torch.randn(2, 24, 600, 40, requires_grad=True)
     pos = torch.cat([pixel_grid(600, 40).float(), image * 4], dim=1)
     assert torchops.Lattice(pos).num_vertices * 2 * 24 * 4 > 8 << 20

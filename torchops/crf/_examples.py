@@ -90,12 +90,13 @@ def checked_examples(examples: Iterable[Any], ignore_index: int) -> list[Example
 
 
 class Units(NamedTuple):
-    """What the search measures its five numbers in."""
+    """What the search measures its numbers in."""
 
     pixel: float  # the finest spacing
     size: float  # the longest side of any example, in those pixels
     colors: tuple[float, ...]  # each channel's standard deviation within an image
     margin: float  # the usual lead of a point's best class over its second
+    rarity: Tensor  # (classes,): the binary logarithm of how much rarer than usual each is
 
 
 def _margins(logits: Tensor) -> Tensor:
@@ -104,7 +105,15 @@ def _margins(logits: Tensor) -> Tensor:
     return margins[(margins > 0) & margins.isfinite()]
 
 
-def units_of(examples: Sequence[Example], spacing: Scales | None) -> Units:
+def _rarity(examples: Sequence[Example], ignore_index: int) -> Tensor:
+    classes = max(examples[0].logits.shape[1], 2)
+    labels = [example.labels[example.labels != ignore_index].cpu() for example in examples]
+    counts = torch.bincount(torch.cat(labels), minlength=classes).double()
+    logarithms = counts.where(counts > 0, math.nan).log2()
+    return (logarithms.nanmean() - logarithms).nan_to_num(0).clamp(-3, 3)
+
+
+def units_of(examples: Sequence[Example], spacing: Scales | None, ignore_index: int) -> Units:
     axes = examples[0].labels.dim() - 1
     like = torch.empty(0, dtype=torch.float64, device="cpu")
     steps = per_axis("spacing", 1.0 if spacing is None else spacing, axes, "spatial axis", like, 1)[
@@ -123,4 +132,4 @@ def units_of(examples: Sequence[Example], spacing: Scales | None) -> Units:
     colors = tuple(deviation or 1.0 for deviation in torch.cat(variances).mean(0).sqrt().tolist())
     margins = torch.cat([_margins(example.logits) for example in examples])
     margin = float(margins.median()) if len(margins) else 1.0
-    return Units(min(steps), size / min(steps), colors, margin)
+    return Units(min(steps), size / min(steps), colors, margin, _rarity(examples, ignore_index))

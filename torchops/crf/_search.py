@@ -1,4 +1,4 @@
-"""The search for a dense CRF's five numbers: a coarse grid, and then steps from its best."""
+"""The search for a dense CRF's settings: a coarse grid, and then steps from its best."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -15,7 +15,7 @@ from torchops.crf._logits import class_logits
 from torchops.crf._metrics import Scorer
 from torchops.crf._term import Term, symmetric_term
 
-MOST_SETTINGS = 100
+MOST_SETTINGS = 90
 _OFF = -5.0  # a weight this low is 0
 
 
@@ -27,6 +27,11 @@ class Setting(NamedTuple):
     weight: float
     smooth_sigma: float
     smooth_weight: float
+    # With equal weights a CRF wears away small objects, so rare classes may attract more.
+    balance: float = 0
+
+    def class_factors(self, units: Units) -> Tensor:
+        return (units.rarity * self.balance / 2).exp2()
 
     def options(self, units: Units) -> dict[str, Any]:
         """Those of `DenseCRF`."""
@@ -67,9 +72,10 @@ class Search:
         self.examples, self.units, self.scorer = examples, units, scorer
         self.iterations, self.spacing, self.report = iterations, spacing, report
         self.scores: dict[Setting, float] = {}
+        self.left_behind: set[tuple[float, ...]] = set()  # kernels, by their two sigmas
         widest = max(math.log2(units.size), 1)
-        self.lowest = Setting(0, -8, _OFF, -1, _OFF)
-        self.highest = Setting(widest, 2, 6, max(widest - 3, 0), 6)
+        self.lowest = Setting(0, -8, _OFF, -1, _OFF, -2)
+        self.highest = Setting(widest, 2, 6, max(widest - 3, 0), 6, 4)
 
     def best(self, among: Iterable[Setting] | None = None) -> Setting:
         """Of equals, the first that was tried."""
@@ -85,46 +91,57 @@ class Search:
             for s, c, w in product(reaches, (-4, -2, 0), (-1, 1.5))
         ]
         smooth = [
-            NO_CRF._replace(smooth_sigma=s, smooth_weight=w)
-            for s, w in product((0, 1.5), (-1, 1.5))
+            NO_CRF._replace(smooth_sigma=s, smooth_weight=w, balance=b)
+            for b, s, w in product((0, 2), (0, 1.5), (-1, 1.5))
         ]
         appearance, smoothness = self.best(self._try(coarse)), self.best(self._try(smooth))
         # Both terms start switched on, as a step from a weight of 0 changes nothing.
         both = Setting(*appearance[:3], *smoothness[3:])
         starts = [both.moved(weight=a, smooth_weight=b) for a, b in ((0, 0), (0, -2), (-2, 0))]
-        current, step = self.best(self._try(starts)), 1.0
-        while step >= 0.5 and self._has_room():
+        current, step = self.best(self._try([*starts, starts[1]._replace(balance=0)])), 1.0
+        while step >= 0.5:
             start = current
-            for name in ("sigma_color", "sigma_spatial", "weight", "smooth_weight", "smooth_sigma"):
-                current = self._along(current, name, step)
+            for name in ("sigma_color", "sigma_spatial"):
+                current = self._with_better_kernel(current, name, step)
+            current = self._with_better_weights(current, step)
             step = step / 2 if current == start else step
         return self.best()
 
-    def _has_room(self) -> bool:
-        return len(self.scores) + 2 <= MOST_SETTINGS
-
-    def _along(self, current: Setting, name: str, step: float) -> Setting:
-        """Goes on while the score rises."""
+    def _with_better_kernel(self, current: Setting, name: str, step: float) -> Setting:
+        """Goes on along one sigma while the score rises. Each kernel gets one chance."""
         for change in (step, -step):
-            start = current
-            while self._has_room():
-                moved = current.moved(**{name: change})
-                # A new kernel costs a build, and may want another weight.
-                is_new_kernel = name in ("sigma_color", "sigma_spatial")
-                tried = self._try([moved, moved.moved(weight=step)] if is_new_kernel else [moved])
+            while (moved := current.moved(**{name: change}))[:2] not in self.left_behind:
+                tried = self._try([moved, moved.moved(weight=step)])
+                self.left_behind |= {current[:2], moved[:2]}
                 if (best := self.best([current, *tried])) == current:
                     break
                 current = best
-            if current != start:
-                break
         return current
 
+    def _with_better_weights(self, current: Setting, step: float) -> Setting:
+        """Tries a step each way in what needs no new build, and then all the good ones together."""
+        names = ("weight", "smooth_weight", "smooth_sigma", "balance")
+        tried = self._try(
+            current.moved(**{name: change}) for name in names for change in (step, -step)
+        )
+        changes = {}
+        for name in names:
+            along = [one for one in tried if getattr(one, name) != getattr(current, name)]
+            changes[name] = getattr(self.best([current, *along]), name) - getattr(current, name)
+        if any(changes.values()):
+            tried += self._try(
+                [current.moved(**changes), current.moved(**changes).moved(**changes)]
+            )
+        return self.best([current, *tried])
+
     def _try(self, settings: Iterable[Setting]) -> list[Setting]:
-        """Returns them, within the bounds. Those with one appearance kernel share its build."""
+        """Returns those that fit the budget, within the bounds. Each kernel is built once."""
         bounded = [Setting(*map(min, map(max, one, self.lowest), self.highest)) for one in settings]
         by_kernel: dict[tuple[float, ...], list[Setting]] = {}
+        room = MOST_SETTINGS - len(self.scores)
         for setting in dict.fromkeys(bounded):
-            if setting not in self.scores:
+            if setting not in self.scores and room > 0:
+                room -= 1
                 by_kernel.setdefault(setting[:2], []).append(setting)
         for group in by_kernel.values():
             tallies = [self._tallies(example, group) for example in self.examples]
@@ -132,30 +149,31 @@ class Search:
                 score = self.scorer.score(sum(own[1:], own[0]))
                 self.scores[setting] = -math.inf if math.isnan(score) else score
             self.report(len(self.scores), self.scores[self.best()])
-        return bounded
+        return [setting for setting in bounded if setting in self.scores]
 
     def _tallies(self, example: Example, settings: Sequence[Setting]) -> list[Tensor]:
         logits = class_logits(example.logits, None)
         guide = float_guide(example.image, logits)
         made: dict[Sigmas, list[Term]] = {}
 
-        def terms(own_guide: Tensor, sigmas: Sigmas, weight: float) -> list[Term]:
-            if weight and sigmas not in made:
+        def terms(own_guide: Tensor, sigmas: Sigmas, weights: Tensor) -> list[Term]:
+            if not weights.any():
+                return []
+            if sigmas not in made:
                 given = sigmas._replace(spacing=self.spacing)
                 kernels = guided_kernels(
                     "image", own_guide, given, None, len(logits), "auto", "smooth"
                 )
                 made[sigmas] = [symmetric_term(kernel, 1.0, logits) for kernel in kernels]
-            return [term.weighted(weight, logits) for term in made[sigmas]] if weight else []
+            return [term.weighted(weights, logits) for term in made[sigmas]]
 
         tallies = []
         for setting in settings:
-            options = setting.options(self.units)
+            options, factors = setting.options(self.units), setting.class_factors(self.units)
             smoothness = Sigmas(options["smooth_sigma"], 1.0, None, "smooth_sigma")
             appearance = Sigmas(options["sigma_spatial"], options["sigma_color"])
-            both = terms(guide[:1, :0], smoothness, options["smooth_weight"]) + terms(
-                guide, appearance, options["weight"]
-            )
+            both = terms(guide[:1, :0], smoothness, options["smooth_weight"] * factors)
+            both += terms(guide, appearance, options["weight"] * factors)
             predicted = predicted_labels(infer(logits, both, self.iterations))
             tallies.append(self.scorer.tally(predicted, example.labels))
         return tallies

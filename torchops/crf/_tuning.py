@@ -17,7 +17,7 @@ from torchops.crf._iterations import checked_iterations
 from torchops.crf._metrics import Metric, Scorer
 from torchops.crf._search import MOST_SETTINGS, NO_CRF, Search, Setting, predicted_labels
 
-# The best of a hundred settings that all do nothing gains about two standard errors.
+# The best of many settings that do nothing still gains about two standard errors.
 _STANDARD_ERRORS = 3
 
 
@@ -38,6 +38,7 @@ def tune_dense_crf(
 ) -> TunedCRF:
     """Finds the sigmas and weights of a :class:`DenseCRF` that score best on labelled examples.
 
+    It also lets rare classes attract more than common ones, by the diagonal of ``compatibility``.
     It takes its ranges from the examples, so images may be in any units. Give it logits of images
     that the network was not trained on. It draws no random numbers, so its result repeats.
 
@@ -80,7 +81,7 @@ def tune_dense_crf(
     checked = checked_examples(examples, ignore_index)
     channels, device = checked[0].logits.shape[1], checked[0].logits.device
     scorer = Scorer(metric, max(channels, 2), ignore_index)
-    units = units_of(checked, spacing)
+    units = units_of(checked, spacing, ignore_index)
     labels = [example.labels for example in checked]
     plain = [predicted_labels(example.logits) for example in checked]
     baseline = scorer.score_all(plain, labels)
@@ -94,8 +95,10 @@ def tune_dense_crf(
             print(f"\rtune_dense_crf: {counted}; {scores}", end=end, file=sys.stderr, flush=True)
 
     def crf_of(setting: Setting) -> DenseCRF:
-        options = setting.options(units)
-        return DenseCRF(channels, iterations=iterations, spacing=spacing, **options).to(device)
+        crf = DenseCRF(channels, iterations=iterations, spacing=spacing, **setting.options(units))
+        assert crf.compatibility is not None
+        crf.compatibility.detach().copy_(setting.class_factors(units).diag())
+        return crf.to(device)
 
     with torch.no_grad():
         search = Search(checked, units, scorer, iterations, spacing, report)

@@ -1,4 +1,4 @@
-"""Fits a 3-D CRF's parameters by gradient on one labelled volume, and scores it on another.
+"""Tunes a 3-D CRF on one labelled volume, and scores it on another.
 
 The logits come from each voxel's own intensity. Your own volume is cut in two along its last axis.
 """
@@ -13,8 +13,6 @@ from pictures import save_panels
 from torch import Tensor, nn
 
 import torchops
-
-DEFAULT_SIGMA_COLOR = 3 / 255  # dense_crf's default, for intensities in 0..1
 
 
 def fit_voxel_classifier(volume: Tensor, labels: Tensor) -> nn.Module:
@@ -32,31 +30,11 @@ def fit_voxel_classifier(volume: Tensor, labels: Tensor) -> nn.Module:
     return classifier.requires_grad_(False)
 
 
-def fit_crf(logits: Tensor, volume: Tensor, labels: Tensor, steps: int) -> torchops.DenseCRF:
-    crf = torchops.DenseCRF(
-        1,
-        iterations=5,
-        sigma_spatial=5,
-        sigma_color=0.2,
-        weight=1,
-        smooth_sigma=1.5,
-        smooth_weight=1,
-    )
-    optimizer = torch.optim.Adam(crf.parameters(), lr=0.05)
-    for _ in range(steps):
-        loss = F.binary_cross_entropy_with_logits(crf(logits, volume)[:, 0], labels.float())
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-    return crf
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--image", type=Path, help="your own volume, such as a TIFF stack")
     parser.add_argument("--mask", type=Path, help="its labels")
-    parser.add_argument("--steps", type=int, default=60)
-    parser.add_argument("--out", type=Path, default=Path("out/fit_crf_3d.png"))
+    parser.add_argument("--out", type=Path, default=Path("out/tune_crf_3d.png"))
     options = parser.parse_args()
     if (options.image is None) != (options.mask is None):
         parser.error("--image and --mask go together")
@@ -69,16 +47,13 @@ def main() -> None:
 
     torch.manual_seed(0)
     classifier = fit_voxel_classifier(volumes[0], labels[0])
-    crf = fit_crf(classifier(volumes[0]), volumes[0], labels[0], options.steps)
-    print(f"Fitted: {crf}")
+    example = classifier(volumes[0]), volumes[0], labels[0]
+    crf = torchops.tune_dense_crf([example], metric="dice").crf
+    print(f"Tuned: {crf}")
 
     logits = classifier(volumes[1])
     with torch.no_grad():
-        results = {
-            "No CRF": logits,
-            "Defaults": torchops.dense_crf(logits, volumes[1], sigma_color=DEFAULT_SIGMA_COLOR),
-            "Fitted": crf(logits, volumes[1]),
-        }
+        results = {"No CRF": logits, "Tuned": crf(logits, volumes[1])}
     panels = {"Middle slice": volumes[1], "Truth": labels[1][None]}
     for name, result in results.items():
         caption = f"{name}: Dice {dice(result[:, 0] > 0, labels[1]):.1f}"
