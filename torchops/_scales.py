@@ -51,8 +51,10 @@ def checked_scales(name: str, scales: Any) -> float | tuple[float, ...] | Tensor
     return torch.cat([torch.as_tensor(p, dtype=dtype, device=device).reshape(-1) for p in pieces])
 
 
-def per_axis(name: str, scales: Scales, count: int, unit: str, like: Tensor, batch: int) -> Tensor:
-    """(batch or 1, count)"""
+def per_axis(
+    name: str, scales: Scales, count: int, unit: str, like: Tensor, batch: int | None
+) -> Tensor:
+    """(batch or 1, count). With no `batch`, they cannot differ by item."""
     values = checked_scales(name, scales)
     if isinstance(values, Tensor):
         # A later check refuses NaN and names the cause, so the device is not waited for here.
@@ -63,6 +65,8 @@ def per_axis(name: str, scales: Scales, count: int, unit: str, like: Tensor, bat
     else:
         values = like.new_tensor(values)
     values = values if values.dim() == 2 else values.reshape(1, -1)
+    if batch is None and (values.shape[0] != 1 or values.shape[1] not in (1, count)):
+        raise ValueError(f"{name} must have 1 value or {count}, one per {unit}, got {scales}")
     if values.shape[0] != 1 and values.shape[0] != batch:
         raise ValueError(
             f"{name} must have batch size {batch} or 1 on the first of its two axes, "

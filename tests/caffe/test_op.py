@@ -275,6 +275,11 @@ def test_mean_field_starts_as_the_original_and_keeps_items_apart(device):
     both = op(scores, scores, image)
     assert [blob[0, 0].tolist() for blob in op.blobs] == [[[n, 0], [0, n]] for n in (3, 5, -1)]
     assert_close(both[1:], op(scores[1:], scores[1:], image[1:]))
+    unary = scores.clone()
+    unary[0, 1, 2, 2] = torch.nan
+    spoilt = op(unary, scores, image)
+    assert spoilt[0].isnan().all()
+    assert_close(spoilt[1], both[1])
 
 
 @pytest.mark.parametrize(

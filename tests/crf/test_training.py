@@ -25,18 +25,20 @@ def saved_bytes(function):
 @pytest.mark.parametrize(
     "options", [{}, {"method": "lattice"}, {"method": "lattice", "pos_grad": "exact"}], ids=str
 )
-def test_an_iteration_keeps_only_its_probabilities(device, options):
-    logits = torch.randn(1, 5, 12, 12, device=device, requires_grad=True)
+@pytest.mark.parametrize("classes", [1, 5])
+def test_an_iteration_keeps_only_its_probabilities(device, options, classes):
+    logits = torch.randn(1, classes, 12, 12, device=device, requires_grad=True)
     image = torch.rand(1, 3, 12, 12, device=device, requires_grad=True)
     crfs = [
-        torchops.DenseCRF(5, iterations=n, sigma_color=0.2, **options).to(device) for n in (2, 6)
+        torchops.DenseCRF(classes, iterations=n, sigma_color=0.2, **options).to(device)
+        for n in (2, 6)
     ]
     few, many = (saved_bytes(lambda crf=crf: crf(logits, image)) for crf in crfs)
     assert many - few == 4 * logits.nbytes
 
 
 # From 8 classes on, the sigmas of a lattice of small range take a way of their own.
-@pytest.mark.parametrize(("classes", "sigma_color"), [(3, 0.3), (9, 0.3), (9, 0.003)])
+@pytest.mark.parametrize(("classes", "sigma_color"), [(1, 0.3), (3, 0.3), (9, 0.3), (9, 0.003)])
 @pytest.mark.parametrize("method", ["direct", "lattice"])
 @pytest.mark.parametrize("images", [1, 2])
 def test_it_gives_the_gradients_of_the_reference(device, classes, sigma_color, method, images):
@@ -61,6 +63,14 @@ def test_it_gives_the_gradients_of_the_reference(device, classes, sigma_color, m
         )
         for one, other in zip(actual, [of_logits, *of_learned.values()], strict=True):
             assert relative_error(one, other) < 2e-3
+
+
+def test_backward_may_run_in_inference_mode(device):
+    crf = torchops.DenseCRF(3, iterations=2, sigma_color=0.3).to(device)
+    loss = crf(*torch.rand(2, 1, 3, 6, 7, device=device))[:, 0].sum()
+    expected = torch.autograd.grad(loss, list(crf.parameters()), retain_graph=True)
+    with torch.inference_mode():
+        assert_close(torch.autograd.grad(loss, list(crf.parameters())), expected)
 
 
 def test_the_logits_may_change_before_backward(device):

@@ -120,6 +120,61 @@ def test_where_nothing_helps_it_says_so_and_changes_no_label(kind):
     assert_close(crf(logits, image), logits)
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_one_label_everywhere_is_no_gain(seed):
+    torch.manual_seed(seed)
+    noise = torch.randn(1, 1, 24, 24), torch.rand(1, 3, 24, 24), torch.randint(2, (1, 24, 24))
+    with pytest.warns(UserWarning, match="does not help"):
+        assert tune([noise], metric="dice").score < 0.6
+
+
+def stripes(classes):
+    labels = (torch.arange(48) // 16).expand(1, 48, 48)
+    logits = 2.0 * F.one_hot(labels, classes).movedim(-1, 1) + torch.randn(1, classes, 48, 48)
+    return logits, 60.0 * labels[:, None] + 5 * torch.randn(1, 3, 48, 48), labels
+
+
+def test_a_stray_point_of_an_absent_class_hides_no_gain():
+    logits, image, labels = stripes(4)
+    logits[:, 3] = -5
+    logits[0, 3, 10, 10] = 4
+    assert tune([(logits, image, labels)]).score > 0.99
+
+
+def test_an_ignored_class_is_not_in_the_mean():
+    logits, image, labels = stripes(3)
+    _, score, baseline = tune([(logits, image, labels)], ignore_index=0)
+    true, found = labels[labels > 0], labels_of(logits)[labels > 0]
+    assert baseline == pytest.approx(
+        metrics.jaccard_score(true, found, labels=[1, 2], average="macro")
+    )
+    assert score > 0.99
+
+
+def test_a_gain_on_one_small_object_counts():
+    distances = torch.hypot(*torch.meshgrid([torch.arange(128) - 60.5] * 2, indexing="ij"))[None]
+    labels = distances < 5
+    logits = torch.where(distances < 7, 1.4 * labels - 0.7 + torch.randn(1, 128, 128), -4)
+    image = 100.0 * labels + 3 * torch.randn(1, 128, 128)
+    assert tune([(logits[None], image[None], labels)], metric="dice").score > 0.97
+
+
+def test_logits_may_forbid_with_the_least_float():
+    logits, image, labels = stripes(3)
+    logits[..., :30, :] = torch.finfo().min * (1 - F.one_hot(labels, 3).movedim(-1, 1)[..., :30, :])
+    assert tune([(logits, image, labels)]).score > 0.99
+
+
+def test_what_is_tuned_in_inference_mode_can_be_trained():
+    logits, image, labels = stripes(3)
+    with torch.inference_mode():
+        crf = tune([(logits, image, labels)]).crf
+    before = crf.weight.item()
+    crf(logits, image).square().mean().backward()
+    torch.optim.SGD(crf.parameters(), 0.1).step()
+    assert crf.weight.item() < before
+
+
 def test_a_function_as_the_metric():
     def negated_errors(found, true):
         assert found.shape == true.shape
@@ -171,7 +226,8 @@ GOOD = LOGITS, IMAGE, LABELS
 MISTAKES = [
     ([], {}, ValueError, "examples is empty"),
     (LOGITS, {}, TypeError, "examples must be a sequence"),
-    (GOOD, {}, TypeError, r"examples\[0\]: it must be a tuple \(logits, image, labels\)"),
+    (GOOD, {}, TypeError, r"examples\[0\]: it must be a tuple .* a single example in a list"),
+    ([GOOD], {"metric": torch.eq}, TypeError, "metric must return one number"),
     ([GOOD, (LOGITS, IMAGE[..., :4], LABELS)], {}, ValueError, r"examples\[1\]: .*spatial shape"),
     ([(LOGITS, IMAGE, LABELS[0])], {}, ValueError, r"labels must have shape \(B, \*S\)"),
     ([(LOGITS, IMAGE, LABELS + 3)], {}, ValueError, "from 0 to 2, or ignore_index, -100, got 3"),

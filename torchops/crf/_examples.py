@@ -14,6 +14,9 @@ from torchops.bilateral import check_guide
 from torchops.crf._logits import check_logits, class_logits
 from torchops.crf._peak import checked_peak
 
+# Such a lead stands for infinity, as where classes are masked with the dtype's least value.
+_FORBIDDING_MARGIN = 1e30
+
 
 class Example(NamedTuple):
     logits: Tensor
@@ -48,7 +51,8 @@ def _checked_labels(labels: Tensor, logits: Tensor, ignore_index: int) -> Tensor
 
 def _checked_example(given: Any, ignore_index: int) -> Example:
     if not isinstance(given, (tuple, list)) or len(given) != 3:
-        raise TypeError("it must be a tuple (logits, image, labels)")
+        hint = "; put a single example in a list" if isinstance(given, Tensor) else ""
+        raise TypeError(f"it must be a tuple (logits, image, labels){hint}")
     logits, image, labels = map(plain, given)
     check_logits(logits, None)
     check_guide("logits", logits, "image", image, None)
@@ -102,7 +106,7 @@ class Units(NamedTuple):
 def _margins(logits: Tensor) -> Tensor:
     best, second = class_logits(logits, None).topk(2, dim=1).values.unbind(1)
     margins = (best - second).flatten().cpu()
-    return margins[(margins > 0) & margins.isfinite()]
+    return margins[(margins > 0) & (margins < _FORBIDDING_MARGIN)]
 
 
 def _rarity(examples: Sequence[Example], ignore_index: int) -> Tensor:
@@ -116,9 +120,8 @@ def _rarity(examples: Sequence[Example], ignore_index: int) -> Tensor:
 def units_of(examples: Sequence[Example], spacing: Scales | None, ignore_index: int) -> Units:
     axes = examples[0].labels.dim() - 1
     like = torch.empty(0, dtype=torch.float64, device="cpu")
-    steps = per_axis("spacing", 1.0 if spacing is None else spacing, axes, "spatial axis", like, 1)[
-        0
-    ].tolist()
+    given = 1.0 if spacing is None else spacing
+    steps = per_axis("spacing", given, axes, "spatial axis", like, batch=None)[0].tolist()
     if not all(0 < step < math.inf for step in steps):
         raise ValueError(f"spacing must be positive and finite, got {spacing}")
     size = max(

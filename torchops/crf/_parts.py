@@ -39,7 +39,10 @@ def refine_in_parts(
     terms_of: Callable[[Tensor, Tensor | None, list[Sigmas], int], Terms],
     iterations: int,
 ) -> Tensor:
-    """`refine`, with terms_of(image, mask, sigmas, batch size). Backward would keep every part."""
+    """`refine`, with terms_of(image, mask, sigmas, batch size).
+
+    Training is not split, as backward would keep every part's kernels all the same.
+    """
     batch = logits.shape[0]
     splits = (
         modes.is_concrete(logits)

@@ -1,6 +1,6 @@
 """Mean field that keeps only each iteration's Q, and makes its messages again in backward."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torchops.bilateral import apply_kernel
 from torchops.crf._fused import can_fuse, infer_fused
 from torchops.crf._reference import iterate
 from torchops.crf._term import Term, as_rows
+from torchops.direct import Window
 
 _SLOT = object()
 
@@ -31,6 +32,17 @@ def _put_tensors(value: Any, tensors: Iterator[Tensor]) -> Any:
     return tuple.__new__(type(value), [_put_tensors(part, tensors) for part in value])
 
 
+def _packed(probabilities: Tensor) -> Tensor:
+    """Two classes in one channel: the smaller Q, which keeps its digits, negated if it is first."""
+    first, second = probabilities.split(1, 1)
+    return torch.where(first < second, -first, second)
+
+
+def _unpacked(packed: Tensor) -> Tensor:
+    smaller, is_first = packed.abs(), packed.signbit()
+    return torch.where(torch.cat([is_first, ~is_first], 1), smaller, 1 - smaller)
+
+
 def _add(totals: dict[Tensor, Any], leaf: Tensor, gradient: Tensor) -> None:
     gradient = gradient.sum_to_size(leaf.shape)
     totals[leaf] = gradient if totals[leaf] is None else totals[leaf] + gradient
@@ -43,13 +55,13 @@ def _pull_back(
 
     Autograd over `Term.messages` would make half as many passes again over the classes.
     """
-    adjoint = term.adjoint()
-    of_received = adjoint.mixed(of_scores)
+    of_received = term._replace(compatibility=term.compatibility.t()).mixed(of_scores)
     learned = [tensor for tensor in term.differentiable() if tensor in totals]
     if not learned:
-        return apply_kernel(adjoint.kernel, of_received * term.receiving)
+        adjoint = term.kernel if isinstance(term.kernel, Window) else term.kernel.adjoint()
+        return apply_kernel(adjoint, of_received * term.receiving)
 
-    in_kernel = [tensor for tensor in term.differentiable()[:2] if tensor in totals]
+    in_kernel = [tensor for tensor in term.of_kernel() if tensor in totals]
     sent = (probabilities * term.sending).requires_grad_()
     with torch.enable_grad():
         filtered = apply_kernel(term.kernel, sent)
@@ -91,7 +103,8 @@ def _step_by_step(
     totals: dict[Tensor, Any] = {leaf: None for leaf in leaves if leaf.requires_grad}
     of_scores, of_logits = upstream, upstream.clone()
     for iteration in reversed(range(len(history))):
-        probabilities = history[iteration]
+        kept = history[iteration]
+        probabilities = kept if kept.shape == logits.shape else _unpacked(kept)
         of_probabilities = _pull_back(terms[0], probabilities, of_scores, totals).mul_(
             terms[0].sending
         )
@@ -141,6 +154,8 @@ class RecomputedMeanField(torch.autograd.Function):
             history += kept.unbind()
         else:
             scores = iterate(logits, terms, iterations, initial, history)
+        if logits.shape[1] == 2 and initial is None:
+            history = list(map(_packed, history))
         ctx.skeleton, ctx.iterations = skeleton, iterations
         ctx.save_for_backward(*tensors, *history)
         return scores
@@ -151,7 +166,8 @@ class RecomputedMeanField(torch.autograd.Function):
         tensors, history = saved[: len(wanted)], saved[len(wanted) :]
         if modes.may_differentiate():
             return None, None, *_all_again(ctx.skeleton, tensors, wanted, ctx.iterations, upstream)
-        return None, None, *_step_by_step(ctx.skeleton, tensors, wanted, history, upstream)
+        with torch.inference_mode(False), torch.no_grad():  # It records each filter.
+            return None, None, *_step_by_step(ctx.skeleton, tensors, wanted, history, upstream)
 
 
 def iterate_recomputing(
@@ -161,5 +177,5 @@ def iterate_recomputing(
     tensors: list[Tensor] = []
     # The copy is the one that is kept, so that the caller's logits may change before backward.
     skeleton = _take_tensors((logits.clone(), initial, tuple(terms)), tensors)
-    scores: Tensor = RecomputedMeanField.apply(skeleton, iterations, *tensors)
-    return scores
+    apply: Callable[..., Tensor] = RecomputedMeanField.apply
+    return apply(skeleton, iterations, *tensors)

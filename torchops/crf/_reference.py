@@ -20,7 +20,8 @@ def iterate(
 
     `initial` replaces the first Q, and `history` gets the Q that each iteration starts from.
     """
-    logits = scores = logits - checked_peak(logits.detach())
+    peak: Tensor = checked_peak(logits.detach())
+    logits = scores = logits - peak
     for iteration in range(iterations if terms else 0):
         probabilities = initial if iteration == 0 and initial is not None else softmax(scores, 1)
         if history is not None:

@@ -38,13 +38,18 @@ class Setting(NamedTuple):
         colors = tuple(2**self.sigma_color * color for color in units.colors)
         return {
             "sigma_spatial": 2**self.sigma_spatial * units.pixel,
-            "sigma_color": colors if len(colors) > 1 else (*colors, 1.0)[0],
+            "sigma_color": colors if len(colors) > 1 else max(colors, default=1.0),
             "weight": 2**self.weight * units.margin if self.weight > _OFF else 0.0,
             "smooth_sigma": 2**self.smooth_sigma * units.pixel,
             "smooth_weight": 2**self.smooth_weight * units.margin
             if self.smooth_weight > _OFF
             else 0.0,
         }
+
+    @property
+    def kernel(self) -> tuple[float, float]:
+        """What decides the appearance kernel, which is the costly one to build."""
+        return self.sigma_spatial, self.sigma_color
 
     def moved(self, **steps: float) -> "Setting":
         return self._replace(**{name: getattr(self, name) + step for name, step in steps.items()})
@@ -72,7 +77,7 @@ class Search:
         self.examples, self.units, self.scorer = examples, units, scorer
         self.iterations, self.spacing, self.report = iterations, spacing, report
         self.scores: dict[Setting, float] = {}
-        self.left_behind: set[tuple[float, ...]] = set()  # kernels, by their two sigmas
+        self.left_behind: set[tuple[float, ...]] = set()  # kernels
         widest = max(math.log2(units.size), 1)
         self.lowest = Setting(0, -8, _OFF, -1, _OFF, -2)
         self.highest = Setting(widest, 2, 6, max(widest - 3, 0), 6, 4)
@@ -96,7 +101,11 @@ class Search:
         ]
         appearance, smoothness = self.best(self._try(coarse)), self.best(self._try(smooth))
         # Both terms start switched on, as a step from a weight of 0 changes nothing.
-        both = Setting(*appearance[:3], *smoothness[3:])
+        both = smoothness._replace(
+            sigma_spatial=appearance.sigma_spatial,
+            sigma_color=appearance.sigma_color,
+            weight=appearance.weight,
+        )
         starts = [both.moved(weight=a, smooth_weight=b) for a, b in ((0, 0), (0, -2), (-2, 0))]
         current, step = self.best(self._try([*starts, starts[1]._replace(balance=0)])), 1.0
         while step >= 0.5:
@@ -110,9 +119,9 @@ class Search:
     def _with_better_kernel(self, current: Setting, name: str, step: float) -> Setting:
         """Goes on along one sigma while the score rises. Each kernel gets one chance."""
         for change in (step, -step):
-            while (moved := current.moved(**{name: change}))[:2] not in self.left_behind:
+            while (moved := current.moved(**{name: change})).kernel not in self.left_behind:
                 tried = self._try([moved, moved.moved(weight=step)])
-                self.left_behind |= {current[:2], moved[:2]}
+                self.left_behind |= {current.kernel, moved.kernel}
                 if (best := self.best([current, *tried])) == current:
                     break
                 current = best
@@ -142,7 +151,7 @@ class Search:
         for setting in dict.fromkeys(bounded):
             if setting not in self.scores and room > 0:
                 room -= 1
-                by_kernel.setdefault(setting[:2], []).append(setting)
+                by_kernel.setdefault(setting.kernel, []).append(setting)
         for group in by_kernel.values():
             tallies = [self._tallies(example, group) for example in self.examples]
             for setting, own in zip(group, zip(*tallies, strict=True), strict=True):

@@ -36,22 +36,24 @@ class Term(NamedTuple):
                 self.compatibility.expand(values.shape[0], -1, -1), as_rows(values)
             ).view(values.shape)
 
-    def adjoint(self) -> "Term":
-        kernel = self.kernel if isinstance(self.kernel, Window) else self.kernel.adjoint()
-        return Term(kernel, self.receiving, self.sending, self.compatibility.t())
+    def of_kernel(self) -> tuple[Any, ...]:
+        """The kernel's tensors that may need a gradient, or None."""
+        kernel = self.kernel
+        return kernel[:2] if isinstance(kernel, Window) else (kernel.source.pos, kernel.stretch)
 
     def differentiable(self) -> list[Any]:
-        """The tensors that may need a gradient, and some None."""
-        kernel = self.kernel
-        own = kernel[:2] if isinstance(kernel, Window) else (kernel.source.pos, kernel.stretch)
-        return [*own, *self[1:]]
+        return [*self.of_kernel(), self.sending, self.receiving, self.compatibility]
 
     def weighted(self, compatibility: float | Tensor, logits: Tensor) -> "Term":
-        if isinstance(compatibility, Tensor):
-            values = compatibility.to(logits)
-        else:
-            values = logits.new_full((), compatibility)
-        return Term(*self[:3], values if values.dim() == 2 else values.expand(logits.shape[1]))
+        return self._replace(compatibility=_per_class(compatibility, logits))
+
+
+def _per_class(compatibility: float | Tensor, logits: Tensor) -> Tensor:
+    if isinstance(compatibility, Tensor):
+        values = compatibility.to(logits)
+    else:
+        values = logits.new_full((), compatibility)
+    return values if values.dim() == 2 else values.expand(logits.shape[1])
 
 
 def symmetric_term(kernel: Kernel, compatibility: float | Tensor, logits: Tensor) -> Term:
@@ -59,4 +61,4 @@ def symmetric_term(kernel: Kernel, compatibility: float | Tensor, logits: Tensor
     present = kernel.present()
     normalizer = apply_kernel(kernel, present.to(logits.dtype))
     factor = torch.where(present, normalizer, 1).rsqrt() * present
-    return Term(kernel, factor, factor, factor).weighted(compatibility, logits)
+    return Term(kernel, factor, factor, _per_class(compatibility, logits))

@@ -11,14 +11,12 @@ from torch import Tensor
 
 from torchops._checks import check_count, check_flag, check_integer
 from torchops._scales import Scales
+from torchops.crf._chance import gains_more_than_chance
 from torchops.crf._dense_crf import DenseCRF
 from torchops.crf._examples import checked_examples, units_of
 from torchops.crf._iterations import checked_iterations
 from torchops.crf._metrics import Metric, Scorer
 from torchops.crf._search import MOST_SETTINGS, NO_CRF, Search, Setting, predicted_labels
-
-# The best of many settings that do nothing still gains about two standard errors.
-_STANDARD_ERRORS = 3
 
 
 class TunedCRF(NamedTuple):
@@ -43,7 +41,7 @@ def tune_dense_crf(
     that the network was not trained on. It draws no random numbers, so its result repeats.
 
     If no setting gains more than chance would, it warns, and returns a CRF whose weights are 0,
-    which changes no label.
+    which leaves the probabilities as they are.
 
     Args:
         examples: Tuples of logits, ``(B, C, *S)``, an image, ``(B or 1, G, *S)``, and labels,
@@ -52,7 +50,8 @@ def tune_dense_crf(
             but class 0; or ``"accuracy"``. These count all examples' points together, and lie in
             0..1. Or a function of one example's predicted and true labels, which is averaged over
             the examples, and for which more is better.
-        ignore_index: Points with this label are not scored. A function gets them as they are.
+        ignore_index: Points with this label are not scored, nor is a class of this number. A
+            function gets the points as they are.
         iterations: How many mean-field updates the CRF makes.
         spacing: The voxel size per axis. The CRF keeps it, and has its sigmas in those units.
         progress: Shows the best score so far, on ``stderr``.
@@ -94,6 +93,7 @@ def tune_dense_crf(
             scores = f"{scorer.name} {best:.4f}, and {baseline:.4f} with no CRF"
             print(f"\rtune_dense_crf: {counted}; {scores}", end=end, file=sys.stderr, flush=True)
 
+    @torch.inference_mode(False)  # so that it can be trained
     def crf_of(setting: Setting) -> DenseCRF:
         crf = DenseCRF(channels, iterations=iterations, spacing=spacing, **setting.options(units))
         assert crf.compatibility is not None
@@ -105,14 +105,14 @@ def tune_dense_crf(
         crf = crf_of(search.run())
         refined = [predicted_labels(crf(logits, image)) for logits, image, _ in checked]
         score = scorer.score_all(refined, labels)
-        helps = score - baseline > _STANDARD_ERRORS * scorer.standard_error(refined, plain, labels)
+        helps = score > baseline and gains_more_than_chance(scorer, refined, plain, labels)
     report(len(search.scores), score if helps else baseline, "\n")
     if helps:
         return TunedCRF(crf, score, baseline)
     warnings.warn(
         f"A dense CRF does not help on these examples: their {scorer.name} is {baseline:.4f} "
         f"without one, and the best setting's {max(score, baseline):.4f} is no better than chance. "
-        "The CRF that is returned has weights of 0, and changes no label.",
+        "The CRF that is returned has weights of 0, and leaves the probabilities as they are.",
         stacklevel=2,
     )
     return TunedCRF(crf_of(NO_CRF), baseline, baseline)

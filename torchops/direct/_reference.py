@@ -80,7 +80,7 @@ def _excesses(source: Any, target: Any) -> Iterator[Tensor]:
 
 def nearest(source: Any, target: Any) -> Tensor:
     if source.pos.shape[2] == 0:
-        return target.pos.new_zeros(target.present.shape)
+        return torch.zeros_like(target.present, dtype=target.pos.dtype)
     least = torch.cat([squared.amin(2) for squared in _excesses(source, target)], dim=1)
     return least.nan_to_num(posinf=0)
 

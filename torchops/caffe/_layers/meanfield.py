@@ -2,6 +2,8 @@
 
 # ruff: noqa: RUF012
 
+import math
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -108,7 +110,11 @@ class MultiStageMeanfield(Layer):
             ),
         ]
         first = softmax(scores, 1, unary.dtype)
+        # `infer` raises for what has no softmax, where Caffe goes on with NaN.
+        is_sound = unary.detach().amax(1, keepdim=True).isfinite()
+        unary = torch.where(is_sound, unary, 0)
         scores = infer(unary, terms, options.num_iterations, result="scores", initial=first)
+        scores = scores * torch.where(is_sound.all(2, keepdim=True), 1, math.nan).to(scores)
         top = scores[..., :points].reshape(shape).to(bottoms[0].dtype).contiguous()
         is_channels_last = bottoms[0].stride(1) == 1
         return [top.movedim(1, -1).contiguous().movedim(-1, 1) if is_channels_last else top]
