@@ -44,7 +44,8 @@ __global__ void __launch_bounds__(kThreads)
   const int64_t size = min(level.capacity, points.count - begin);
   // The extra step keeps the samples from following a grid's column.
   const int64_t place =
-      begin + (lane * size / cuda::kWarpSize + lane * 37 % max(size / cuda::kWarpSize, int64_t{1})) % size;
+      begin +
+      (lane * size / cuda::kWarpSize + lane * 37 % max(size / cuda::kWarpSize, int64_t{1})) % size;
   const int32_t point = order[item * points.count + place];
   const bool is_present = points.present[item * points.count + point];
   Split<T> widest{0, 0, 0};
