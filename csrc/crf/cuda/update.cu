@@ -110,7 +110,11 @@ __global__ void __launch_bounds__(kTilePoints, kBlocks<T, OnePanel>)
     if (!(total > 0)) atomicExch(step.failed, 1);
   }
 
-  const bool log = step.result == Result::kLog;
+  if (step.result == Result::kScores) {  // They are log Q with nothing taken away.
+    max = 0;
+    total = 1;
+  }
+  const bool log = step.result != Result::kProbabilities;
   const T normaliser = log ? Math::log(total) : 1 / total;
   for (int panel = last; panel >= 0; --panel) {
     if (exists && panel < last) {
@@ -118,11 +122,10 @@ __global__ void __launch_bounds__(kTilePoints, kBlocks<T, OnePanel>)
     }
 #pragma unroll
     for (T& score : scores) {
-      if (step.result == Result::kScores) break;
       score = log ? (score - max) - normaliser : Math::exp(score - max) * normaliser;
     }
-    if (step.rows) store_rows(scores, step.rows, tile, panels, panel, span);
     if (step.planes) store_panel(scores, step.planes, panels, panel, span);
+    if (step.rows) store_rows(scores, step.rows, tile, panels, panel, span);
   }
 }
 

@@ -170,9 +170,9 @@ __device__ __forceinline__ void store_row(const Field<T>& row, const Channels& t
 }
 
 // A thread for each point, in a copy of the grid for each axis of each item. `block_moments` is
-// (items, D, blocks).
+// (items, D, blocks). With no bound on the blocks, ptxas spills to fit more of them.
 template <class T, class Stored>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 4)
     slice_moments(RepeatedGrid grid, const __grid_constant__ Topology topology, Moments<T> moments,
                   const __grid_constant__ MomentAxes<T> axes, Fields<T> fields,
                   double* block_moments) {
