@@ -8,8 +8,8 @@ from torch import Tensor
 
 from torchops.crf._metrics import Scorer
 
-# The best of many settings that do nothing still gains about two standard errors.
-_STANDARD_ERRORS = 3
+# The best of many settings that do nothing still gains two or three standard errors.
+_STANDARD_ERRORS = 3.5
 # The points are dealt into groups, in blocks, as the errors of neighbours are alike.
 _GROUPS = 32
 _BLOCKS = 512
