@@ -1,3 +1,5 @@
+// Each pair of points is weighed once, and adds to the sums at both its ends. A point itself, whose
+// weight is 1, joins its sum when the row is finished.
 #include "direct/cpu/pairs.h"
 
 namespace torchops::direct {
