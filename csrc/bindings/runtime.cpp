@@ -5,6 +5,7 @@
 #include <stdexcept>
 #include <string>
 
+#include "bindings/python.h"
 #include "bindings/tensors.h"
 #include "common/portable.h"
 
@@ -33,25 +34,32 @@ void prefer_huge_pages([[maybe_unused]] const Tensor& tensor) {
 #endif
 }
 
+int32_t device_index() {
+  return kOnCuda ? torch::stable::accelerator::getCurrentDeviceIndex() : 0;
+}
+
+int32_t type_code(ScalarType type) {
+  return torch::stable::detail::to<int32_t>(torch::stable::detail::from(type));
+}
+
 }  // namespace
 
-void throw_out_of_memory(const Shape& sizes) {
+void fail_to_allocate(const Shape& sizes, ScalarType type) {
   std::string shape;
   for (const int64_t size : sizes) {
     shape += (shape.empty() ? "" : " x ") + std::to_string(size);
   }
-  throw std::runtime_error(std::string(kOnCuda ? "CUDA" : "CPU") +
-                           " out of memory: torchops could not allocate " + shape + " elements");
+  const std::string device = kOnCuda ? "cuda:" + std::to_string(device_index()) : "cpu";
+  throw_failed_allocation(device, shape.empty() ? "1" : shape,
+                          aoti_torch_dtype_element_size(type_code(type)));
 }
 
 Tensor allocate(const Shape& sizes, const Shape& strides, ScalarType type) {
   const int32_t device = kOnCuda ? aoti_torch_device_type_cuda() : aoti_torch_device_type_cpu();
-  const int32_t index = kOnCuda ? torch::stable::accelerator::getCurrentDeviceIndex() : 0;
-  const auto type_code = torch::stable::detail::to<int32_t>(torch::stable::detail::from(type));
   AtenTensorHandle handle = nullptr;
-  if (aoti_torch_empty_strided(sizes.size(), sizes.data(), strides.data(), type_code, device, index,
-                               &handle) != AOTI_TORCH_SUCCESS) {
-    throw_out_of_memory(sizes);
+  if (aoti_torch_empty_strided(sizes.size(), sizes.data(), strides.data(), type_code(type), device,
+                               device_index(), &handle) != AOTI_TORCH_SUCCESS) {
+    fail_to_allocate(sizes, type);
   }
   Tensor tensor(handle);
   if (!kOnCuda) prefer_huge_pages(tensor);
@@ -96,8 +104,7 @@ DType float_dtype(const Tensor& tensor) {
 #ifdef USE_CUDA
 void* current_stream() {
   void* stream = nullptr;
-  const auto device = torch::stable::accelerator::getCurrentDeviceIndex();
-  TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(device, &stream));
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(device_index(), &stream));
   return stream;
 }
 #else

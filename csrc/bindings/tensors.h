@@ -57,7 +57,8 @@ inline Shape shape_of(const Tensor& tensor) {
   return Shape(sizes.begin(), sizes.end());
 }
 
-[[noreturn]] void throw_out_of_memory(const Shape& sizes);
+// The caller gets torch.OutOfMemoryError, or whatever else keeps torch from allocating.
+[[noreturn]] void fail_to_allocate(const Shape& sizes, ScalarType type);
 
 // Calls an operator of torch's that allocates a tensor the size of `tensor`. The stable ABI would
 // only report that a call failed.
@@ -66,7 +67,7 @@ Tensor allocating(const Tensor& tensor, Operator call) {
   try {
     return call();
   } catch (const std::runtime_error&) {
-    throw_out_of_memory(shape_of(tensor));
+    fail_to_allocate(shape_of(tensor), tensor.scalar_type());
   }
 }
 

@@ -5,7 +5,7 @@
 #include <utility>
 #include <vector>
 
-#include "bindings/signals.h"
+#include "bindings/python.h"
 #include "bindings/tensors.h"
 #include "common/runtime.h"
 

@@ -19,7 +19,7 @@ from tools.native_build import CXX
 
 pytestmark = needs_own_allocator
 
-OUT_OF_MEMORY = "out of memory|can't allocate memory|bad_alloc"
+OUT_OF_MEMORY = "CPU out of memory|can't allocate memory|bad_alloc"
 
 
 class MallocStatistics(ctypes.Structure):

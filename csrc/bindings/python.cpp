@@ -1,5 +1,4 @@
-// Python only runs a signal's handler between bytecodes, or when a long C function asks it to.
-#include "bindings/signals.h"
+#include "bindings/python.h"
 
 #include <dlfcn.h>
 #include <pthread.h>
@@ -45,6 +44,10 @@ struct Python {
   int (*check_signals)() = find<int()>("PyErr_CheckSignals");
   void (*fetch_error)(void**, void**, void**) = find<void(void**, void**, void**)>("PyErr_Fetch");
   void (*restore_error)(void*, void*, void*) = find<void(void*, void*, void*)>("PyErr_Restore");
+  void* (*import_module)(const char*) = find<void*(const char*)>("PyImport_ImportModule");
+  void* (*call_method)(void*, const char*, const char*, ...) =
+      find<void*(void*, const char*, const char*, ...)>("PyObject_CallMethod");
+  void (*release)(void*) = find<void(void*)>("Py_DecRef");
 };
 
 const Python python;
@@ -64,6 +67,30 @@ class Interrupted : public pybind11::builtin_exception {
   void* traceback_;
 };
 
+// Python finds the cause once the operator has unwound: its threads could not all take the GIL.
+class FailedAllocation : public pybind11::builtin_exception {
+ public:
+  FailedAllocation(const std::string& device, const std::string& shape, int element_bytes)
+      : builtin_exception("torchops could not allocate " + shape + " elements: " + device +
+                          " is out of memory, or has failed"),
+        device_(device),
+        shape_(shape),
+        element_bytes_(element_bytes) {}
+
+  void set_error() const override {
+    void* const module = python.import_module("torchops._harness.allocation");
+    if (module == nullptr) return;
+    python.call_method(module, "raise_failure", "ssi", device_.c_str(), shape_.c_str(),
+                       element_bytes_);
+    python.release(module);
+  }
+
+ private:
+  std::string device_;
+  std::string shape_;
+  int element_bytes_;
+};
+
 // No other thread runs handlers, and one that took the GIL while Python exits would be killed.
 bool is_main_thread() {
 #if defined(__linux__)
@@ -77,6 +104,12 @@ bool is_main_thread() {
 
 }  // namespace
 
+void throw_failed_allocation(const std::string& device, const std::string& shape,
+                             int element_bytes) {
+  throw FailedAllocation(device, shape, element_bytes);
+}
+
+// Python only runs a signal's handler between bytecodes, or when a long C function asks it to.
 void run_signal_handlers() {
   thread_local std::chrono::steady_clock::time_point due;
   const auto now = std::chrono::steady_clock::now();
