@@ -6,7 +6,9 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import torchops
+from tests.draws import draw_on_the_cpu
 from tests.ranks import Ranks
+from tools import emulated_gpu
 
 settings.register_profile(
     "seeded",
@@ -23,6 +25,7 @@ KERNEL_TESTS = ("tests/lattice", "tests/direct", "tests/bilateral", "tests/logit
 
 # cuDNN would otherwise round float32 factors to 10 bits, and miss the oracles' tolerances.
 torch.backends.cudnn.allow_tf32 = False
+CUDA_DRAWS = draw_on_the_cpu("CUDA") if "cuda" in DEVICES else None
 
 
 def pytest_addoption(parser):
@@ -50,7 +53,7 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if "device" in item.fixturenames]
         # A run that is cut short should have said the most about the kernels.
         items.sort(key=lambda item: not item.nodeid.startswith(KERNEL_TESTS))
-    if torchops.info()["cpu"] == "emulated":
+    if emulated_gpu.IS_LOADED:
         items[:] = [
             item
             for item in items
@@ -71,6 +74,8 @@ def leave_if_the_gpu_is_spoilt(item):
     try:
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
+        elif emulated_gpu.IS_LOADED:
+            emulated_gpu.synchronize()
     except RuntimeError as error:
         message = f"{item.nodeid} spoilt the CUDA context: {error}"
         if not hasattr(item.config, "workerinput"):

@@ -15,6 +15,7 @@ from tools.native_build import BUILD, CXX, ROOT, SOURCES, BuildError, Ninja, tor
 
 EMULATOR = ROOT / "tests" / "emulator"
 FOLDER = BUILD / "emulator"
+LIBRARY = FOLDER / "emulated.so"
 COMPILER = [*CXX, *CXX_FLAGS, "-fPIC", "-fno-strict-aliasing"]
 CUDA_HEADERS = [f"-I{EMULATOR / 'include'}"]
 KERNEL_FLAGS = [
@@ -63,7 +64,7 @@ def link_library(ninja: Ninja, name: str, objects: Iterable[Path]) -> Path:
 
 def build_library() -> Path:
     ninja = Ninja(FOLDER)
-    library = link_library(ninja, "emulated.so", compile_sources(ninja).values())
+    library = link_library(ninja, LIBRARY.name, compile_sources(ninja).values())
     ninja.run()
     return library
 

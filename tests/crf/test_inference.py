@@ -67,7 +67,6 @@ def test_a_given_start_and_unequal_factors(device, classes):
 @pytest.mark.parametrize("shape", [(20, 24), (6, 8, 10)])
 @pytest.mark.parametrize(("method", "tolerance"), [("lattice", 0.005), ("auto", 1e-4)])
 def test_dense_crf_is_close_to_the_true_gaussians(device, shape, method, tolerance):
-    # Drawn on the CPU: the bounds are for these numbers, and a GPU would draw others.
     image = ((pixel_grid(*shape)[:, -1:] > 4) * 100 + torch.randint(8, (2, 1, *shape))).to(device)
     logits = torch.randn(2, 3, *shape).to(device)
     options = {"sigma_spatial": 6.0, "sigma_color": 10.0, "weight": 2.0, "smooth_weight": 1.0}

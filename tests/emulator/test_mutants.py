@@ -1,14 +1,14 @@
 """The ordinary tests, on the emulator, catch mistakes planted in a copy of the real kernels."""
 
 import re
-import shutil
 import subprocess
 import sys
 
 import pytest
 
+from tests.emulator.mutants import build_mutant
 from tools import emulate
-from tools.native_build import ROOT, SOURCES, Ninja
+from tools.native_build import ROOT
 
 pytestmark = [
     pytest.mark.slow,
@@ -16,20 +16,9 @@ pytestmark = [
 ]
 
 
-def run_tests_on_mutant(folder, kernel, edited, old, new):
-    """Rebuilds `kernel` with the first `old` in `edited` replaced, and runs its feature's tests."""
-    sources = shutil.copytree(SOURCES, folder / "csrc")
-    text = (sources / edited).read_text()
-    assert old in text, f"{edited} has changed: plant another mistake"
-    (sources / edited).write_text(text.replace(old, new, 1))
-
-    ninja = Ninja(emulate.FOLDER)
-    objects = emulate.compile_sources(ninja)
-    name = f"mutants/{folder.name}"
-    objects[kernel] = emulate.compile_source(ninja, sources / kernel, f"{name}/kernel", sources)
-    library = emulate.link_library(ninja, f"{name}/emulated.so", objects.values())
-    ninja.run()
-
+def run_tests_on_mutant(folder, kernel, *edit):
+    """Runs the tests of the kernel's feature."""
+    library = build_mutant(folder, kernel, *edit)
     tests = f"tests/{kernel.split('/')[0]}"
     command = emulate.pytest_command([tests, "-x", "-m", "sanitize", "-p", "no:cacheprovider"])
     environment = emulate.environment(library)

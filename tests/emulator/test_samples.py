@@ -98,6 +98,7 @@ FAULTS = {
     "many_threads": "invalid launch: 1025 threads",
     "much_dynamic": "invalid launch: 50176 bytes of shared memory",
     "much_static": "static and dynamic shared memory together",
+    "more_than_a_t4": "more shared memory than the device has",
     "no_room_for_static": "static and dynamic shared memory together",
 }
 

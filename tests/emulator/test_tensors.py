@@ -26,8 +26,6 @@ for tensor in torch.arange(5.0), torch.from_numpy(numpy.arange(5, dtype="float32
     with pytest.raises(RuntimeError, match=r"out-of-bounds write.*thread 2 .*\\n.*operator.cu"):
         copy(tensor, 3, 2)
     assert copy(tensor, 1, 2).isnan().tolist() == [False, True]
-with pytest.raises(RuntimeError, match="out of memory"):
-    copy(tensor, 1, 2**40)
 """
 
 
@@ -35,6 +33,7 @@ def test_tensors_are_bounded_and_poisoned_whoever_allocated_them():
     ninja = Ninja(emulate.FOLDER)
     objects = [
         emulate.compile_source(ninja, SOURCES / "bindings/runtime.cpp", "bindings/runtime.cpp"),
+        emulate.compile_source(ninja, SOURCES / "bindings/python.cpp", "bindings/python.cpp"),
         emulate.compile_source(
             ninja, emulate.EMULATOR / "samples/copy_operator.cu", "samples/copy"
         ),

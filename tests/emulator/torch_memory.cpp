@@ -3,6 +3,7 @@
 #include <c10/core/CPUAllocator.h>
 #include <torch/csrc/inductor/aoti_torch/c/shim.h>
 
+#include "emulator/host_api.h"
 #include "runtime/device_memory.h"
 
 namespace emulator {
@@ -11,6 +12,7 @@ namespace {
 class DeviceAllocator : public c10::Allocator {
  public:
   c10::DataPtr allocate(size_t bytes) override {
+    TORCH_CHECK(!emulator_crash(), "CUDA error: ", emulator_crash());
     void* data = bytes == 0 ? nullptr : allocate_device(bytes);
     TORCH_CHECK(data || bytes == 0, "the CUDA emulator can't allocate memory: ", bytes, " bytes");
     return {data, data, &free_device, c10::Device(c10::DeviceType::CPU)};

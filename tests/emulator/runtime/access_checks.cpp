@@ -2,6 +2,7 @@
 // instrumentation but linked without its runtime, so the calls that it inserts arrive here.
 #include <cassert>
 
+#include "counts.h"
 #include "device_memory.h"
 #include "scheduler.h"
 #include "shared_memory.h"
@@ -12,8 +13,10 @@ namespace {
 const Range constants = find_image().mapped;
 
 void check_global_access(const void* address, size_t bytes, Access access) {
-  if (!in_device_heap(address)) {
-    if (is_kernel_parameter(address) || constants.contains(address)) return;
+  const bool on_heap = in_device_heap(address);
+  if (!on_heap && (is_kernel_parameter(address) || constants.contains(address))) return;
+  if (is_counting && bytes > 0) count_access(address, bytes, access != Access::kRead);
+  if (!on_heap) {
     if (is_device_memory(address, bytes)) return;
     fail("out-of-bounds %s of %zu bytes at %p, which is not device memory", name_of(access), bytes,
          address);

@@ -41,6 +41,11 @@ cudaError_t sort_pairs(SortColumn keys, SortColumn values, bool signed_keys, int
     if (overlap(column, count)) return report(cudaErrorInvalidValue, "CUB cannot sort in place");
   }
 
+  // CUB's Onesweep makes two fills, a histogram and its scan, then a fill and a pass for each byte.
+  const int passes = (end_bit - begin_bit + 7) / 8;
+  count_launches(4 + 2 * passes,
+                 count * (keys.item_bytes + 2 * passes * (keys.item_bytes + values.item_bytes)));
+
   // Ties fall to the index, which makes the sort stable.
   std::vector<std::pair<uint64_t, int64_t>> order(count);
   for (int64_t index = 0; index < count; ++index) {

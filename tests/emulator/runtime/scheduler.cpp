@@ -10,6 +10,7 @@
 
 #include "backtrace.h"
 #include "collectives.h"
+#include "counts.h"
 #include "shared_memory.h"
 
 namespace emulator {
@@ -54,6 +55,7 @@ int take_random_ready_thread() {
 void thread_main() {
   kernel_call.invoke(kernel_call.closure);
   leave_collectives();
+  count_finished_thread();
   free_stacks.push_back(threads[thread_index.x].stack);
   ++finished;
   suspend();

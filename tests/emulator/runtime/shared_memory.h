@@ -7,8 +7,8 @@
 
 namespace emulator {
 
-// The least that any GPU of compute capability 8 or later offers a block.
-constexpr size_t kMaxSharedBytes = 99 << 10;
+// The most that any GPU offers a block, and what a kernel gets without asking.
+constexpr size_t kMaxSharedBytes = 227 << 10;
 constexpr size_t kDefaultSharedBytes = 48 << 10;
 
 // A volatile access is taken as racing on purpose.

@@ -105,13 +105,14 @@ void run_sample(const std::string& name) {
       {"many_threads", [&] { launch(write_at, {1, 1025}, memory, 0); }},
       {"much_dynamic", [&] { launch(write_at, {1, 1, 49 << 10}, memory, 0); }},
       {"much_static", [&] { launch(overwrite_too_early, {1, 1, 48 << 10}, memory); }},
+      {"more_than_a_t4", [&] { check(cudaFuncSetAttribute(write_at, kDynamicLimit, 65 << 10)); }},
       {"no_room_for_static", [&] {
-         check(cudaFuncSetAttribute(overwrite_too_early, kDynamicLimit, 99 << 10));
+         check(cudaFuncSetAttribute(overwrite_too_early, kDynamicLimit, 64 << 10));
          launch(overwrite_too_early, one, memory);
        }},
       {"none", [&] {
-         check(cudaFuncSetAttribute(write_at, kDynamicLimit, 99 << 10));
-         launch(write_at, {1, 1, 99 << 10}, memory, 8);
+         check(cudaFuncSetAttribute(write_at, kDynamicLimit, 64 << 10));
+         launch(write_at, {1, 1, 64 << 10}, memory, 8);
        }},
   };
   // clang-format on

@@ -52,6 +52,9 @@ bool is_device_memory(const void* address, size_t bytes);
 
 void poison(void* address, size_t bytes);
 
+// For work that is not run as a kernel.
+void count_launches(int launches, int64_t bytes);
+
 template <class T>
 uint64_t to_bits(T value) {
   static_assert(sizeof(T) <= sizeof(uint64_t));
@@ -68,6 +71,8 @@ T from_bits(uint64_t bits) {
 }
 
 }  // namespace emulator
+
+#define EMULATOR_EXPORT __attribute__((visibility("default")))
 
 // For the emulator's own accesses from code that is compiled with the memory checks.
 #define EMULATOR_UNCHECKED __attribute__((no_sanitize_thread, noinline))

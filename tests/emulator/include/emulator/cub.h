@@ -32,6 +32,7 @@ EMULATOR_UNCHECKED cudaError_t scan(void* scratch, size_t& scratch_bytes, const 
       !is_device_memory(output, count * sizeof(Output))) {
     return report(cudaErrorInvalidValue, "out-of-bounds scan");
   }
+  count_launches(2, count * (sizeof(Input) + sizeof(Output)));
   // As in CUB, the output's type does not widen the sum.
   decltype(Input() + Input()) sum = 0;
   for (int64_t index = 0; index < count; ++index) {

@@ -68,6 +68,9 @@ namespace emulator {
 cudaError_t launch(const cudaLaunchConfig_t& config, const KernelCall& call);
 int resident_blocks(int threads, size_t shared_bytes);
 
+// What spoilt the device, or null.
+extern "C" EMULATOR_EXPORT const char* emulator_crash();
+
 // Keeps `message` for cudaGetErrorString, and returns `status`.
 cudaError_t report(cudaError_t status, const char* message);
 

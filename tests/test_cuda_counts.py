@@ -1,0 +1,65 @@
+"""Launches, waits and bytes, as the emulator counts them. docs/cuda.md has the full tables."""
+
+import pytest
+import torch
+
+import torchops
+from tools.emulated_gpu import IS_LOADED, count
+
+# All take `device`, as only such tests run on the emulator.
+pytestmark = [
+    pytest.mark.usefixtures("device"),
+    pytest.mark.skipif(not IS_LOADED, reason="needs the emulator"),
+]
+
+
+def test_torchs_operators_are_counted_by_their_operands():
+    values = torch.ones(100)
+    counts = count(lambda: (values.view(10, 10) + values[:1].expand(10, 10)).sum().item())
+    assert (counts.launches, counts.waits, counts.bytes) == (2, 1, (400 + 4 + 400) + (400 + 4))
+
+
+@pytest.mark.parametrize(
+    "read", [lambda x: x.tolist(), torch.nonzero, lambda x: x[x > 0], lambda x: x.new_tensor([1])]
+)
+def test_each_way_to_wait_is_counted(read):
+    values = torch.ones(3)
+    assert count(lambda: read(values)).waits == 1
+
+
+def test_softmax_moves_each_value_once():
+    logits = torch.randn(16, 1024)
+    counts = count(lambda: torchops.softmax(logits, 1))
+    assert (counts.launches, counts.waits, counts.bytes) == (1, 0, 2 * logits.nbytes)
+
+
+def test_cross_entropy_reads_twice_and_writes_once():
+    logits, labels = torch.randn(16, 8191, requires_grad=True), torch.randint(8191, (16,))
+    upstream = torch.ones(())
+    counts = count(
+        lambda: torch.autograd.grad(torchops.cross_entropy(logits, labels), logits, upstream)
+    )
+    assert (counts.launches, counts.waits) == (3, 0)
+    assert counts.bytes == pytest.approx(3 * logits.nbytes, rel=0.01)
+
+
+@pytest.mark.parametrize(("dims", "spread", "waits"), [(5, 100, 1), (5, 1e4, 3), (9, 1, 2)])
+def test_a_build_waits_once_if_its_guess_holds(dims, spread, waits):
+    pos = torch.rand(1, dims, 50) * spread
+    query = pos if waits == 1 else None
+    assert count(lambda: torchops.Lattice(pos, query=query)).waits == waits
+
+
+def test_five_crf_iterations():
+    logits, image = torch.randn(1, 21, 48, 48), torch.randint(256, (1, 3, 48, 48)).byte()
+    counts = count(lambda: torchops.dense_crf(logits, image, iterations=5))
+    assert torch.ops.torchops.lattice_build.default in counts.waited
+    assert counts.waits == 2
+    assert counts.launches <= 100 - 4  # The sort makes up to two more passes on a larger image.
+
+
+def test_no_thread_adds_up_a_vertex_alone():
+    data = torch.rand(1, 1, 2**18)
+    lattice = torchops.Lattice(torch.zeros_like(data))
+    # Each of the two vertices has a part of its sum in 512 blocks.
+    assert count(lambda: lattice.filter(data)).longest_thread < 512 / 4
