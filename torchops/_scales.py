@@ -60,6 +60,8 @@ def per_axis(
         # A later check refuses NaN and names the cause, so the device is not waited for here.
         values = values.to(like)
         values = torch.where(values > 0, values, math.nan)
+    elif isinstance(values, float) and count == 0:
+        values = like.new_empty(1)
     elif isinstance(values, float):
         values = like.new_ones(()) * values  # Unlike a constant, this needs no recompile to change.
     else:

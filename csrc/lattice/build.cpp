@@ -16,6 +16,13 @@ constexpr double kMaxPosition = 1e11;
 constexpr uint64_t kGoldenRatio = 0x9e3779b97f4a7c15;
 // An attempt fails with a probability of about (D+1) * vertices^2 / 2^63.
 constexpr int kMaxAttempts = 64;
+// Keys are unique in a box of fewer cells than this.
+constexpr double kMaxVolume = 0x1.fp62;
+// A cube of that volume with a shorter side, as from D = 8 up, would too seldom hold the points.
+constexpr double kLeastGuessedSide = 256;
+
+// How many values each coordinate may take.
+using CellCounts = std::array<double, kMaxDims>;
 
 void check_box(const Box& box, int dims, const std::string& name) {
   for (int axis = 0; axis < dims; ++axis) {
@@ -33,18 +40,20 @@ void check_box(const Box& box, int dims, const std::string& name) {
   }
 }
 
-// An upper bound on how many values each coordinate takes, among vertices and their neighbours.
-void count_cells(const Box& box, const Embedding& embedding, double* counts) {
+// An upper bound, among vertices and their neighbours.
+CellCounts count_cells(const Box& box, int dims) {
   constexpr double kMargin = 4;  // the floor, a corner's step, a neighbour's step, and rounding
-  const int dims = embedding.dims;
+  const AxisScales<double> scales(dims);
   const auto span = [&](int axis) {
-    return std::max(box.high[axis] - box.low[axis], 0.0) * embedding.scale[axis];
+    return std::max(box.high[axis] - box.low[axis], 0.0) * scales.values[axis];
   };
+  CellCounts counts{};
   double tail = span(dims - 1) * dims;
   for (int axis = dims - 1; axis >= 0; --axis) {
     tail += span(axis);
     counts[axis] = std::floor(tail + (axis > 0 ? axis * span(axis - 1) : 0)) + kMargin;
   }
+  return counts;
 }
 
 // SplitMix64, made even.
@@ -57,7 +66,8 @@ Key random_step(uint64_t index) {
 
 // Where the box fits, a key is the vertex's index in it. Keys may wrap around 2^64, and are
 // multiplied by an odd number to fill their high bits: neither makes two of them equal.
-Embedding plan_embedding(const Topology& topology, const Box& box, bool offset, int attempt) {
+Embedding plan_embedding(const Topology& topology, const CellCounts& counts, bool offset,
+                         int attempt) {
   const int dims = topology.dims;
   Embedding embedding{};
   embedding.dims = dims;
@@ -66,13 +76,11 @@ Embedding plan_embedding(const Topology& topology, const Box& box, bool offset, 
     embedding.offset[axis] = std::fmod((axis + 1) * std::numbers::pi, 1.0);
   }
 
-  double counts[kMaxDims];
-  count_cells(box, embedding, counts);
   double volume = std::max<double>(topology.items, 1);
   for (int axis = 0; axis < dims; ++axis) {
     volume *= counts[axis];
   }
-  embedding.keys_are_unique = volume < 0x1.fp62;
+  embedding.keys_are_unique = volume < kMaxVolume;
 
   Key stride = 2 * kGoldenRatio;
   const auto next_step = [&](int axis) {
@@ -87,12 +95,31 @@ Embedding plan_embedding(const Topology& topology, const Box& box, bool offset, 
   return embedding;
 }
 
+// The side of a cube in which keys are unique, with room to spare for rounding.
+double guessed_side(const Topology& topology) {
+  const double volume = kMaxVolume / 2 / std::max<double>(topology.items, 1);
+  return std::floor(std::pow(volume, 1.0 / topology.dims));
+}
+
+// Most lattices fit that cube, so a device may connect them before their bounds are known.
+std::optional<Bounds> connect_on_a_guess(Topology& topology, const PointSet (&sets)[2], bool offset,
+                                         const Allocators& allocate) {
+  CellCounts cube;
+  cube.fill(guessed_side(topology));
+  if (cube[0] < kLeastGuessedSide) return std::nullopt;
+  return connect_and_measure(topology, sets, plan_embedding(topology, cube, offset, 0), allocate);
+}
+
+// Of both sides together. It measures them, unless they are `known`.
 Box checked_bounds(const Topology& topology, const PointSet (&sets)[2],
-                   const std::string& pos_name) {
-  Box box = measure(topology, kPoints, sets[kPoints]);
+                   const std::optional<Bounds>& known, const std::string& pos_name) {
+  const auto box_of = [&](int side) {
+    return known ? (*known)[side] : measure(topology, side, sets[side]);
+  };
+  Box box = box_of(kPoints);
   check_box(box, topology.dims, pos_name);
   if (topology.points[kQueries] == 0) return box;
-  const Box queries = measure(topology, kQueries, sets[kQueries]);
+  const Box queries = box_of(kQueries);
   check_box(queries, topology.dims, "query");
   for (int axis = 0; axis < topology.dims; ++axis) {
     box.low[axis] = std::min(box.low[axis], queries.low[axis]);
@@ -105,9 +132,12 @@ Box checked_bounds(const Topology& topology, const PointSet (&sets)[2],
 
 void build(Topology& topology, const PointSet (&sets)[2], bool offset, const Allocators& allocate,
            const std::string& pos_name) {
-  const Box box = checked_bounds(topology, sets, pos_name);
+  const std::optional<Bounds> guessed = connect_on_a_guess(topology, sets, offset, allocate);
+  const CellCounts counts =
+      count_cells(checked_bounds(topology, sets, guessed, pos_name), topology.dims);
+  if (guessed && *std::max_element(counts.begin(), counts.end()) <= guessed_side(topology)) return;
   for (int attempt = 0; attempt < kMaxAttempts; ++attempt) {
-    const Embedding embedding = plan_embedding(topology, box, offset, attempt);
+    const Embedding embedding = plan_embedding(topology, counts, offset, attempt);
     if (embedding.keys_are_unique) return connect(topology, sets, embedding, allocate, nullptr);
     const Buffer<int64_t> cells(topology.corner_count());
     connect(topology, sets, embedding, allocate, cells.data());

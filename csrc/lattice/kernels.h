@@ -5,8 +5,10 @@
 // T is float or double.
 #pragma once
 
+#include <array>
 #include <cmath>
 #include <functional>
+#include <optional>
 
 #include "common/channels.h"
 #include "lattice/simplex.h"
@@ -70,6 +72,8 @@ struct Box {
   double high[kMaxDims];
 };
 
+using Bounds = std::array<Box, 2>;  // of each side
+
 // Each makes an array of the finished lattice, of the given length.
 struct Allocators {
   std::function<int32_t*(int64_t)> neighbors;
@@ -82,6 +86,11 @@ Box measure(const Topology& topology, int side, const PointSet& set);
 // corners. Unless `cells` is null, it is filled as verify.h describes.
 void connect(Topology& topology, const PointSet (&sets)[2], const Embedding& embedding,
              const Allocators& allocate, int64_t* cells);
+
+// Both at once, where measuring first would cost another wait for the device; elsewhere it does
+// nothing. It is safe for any positions, but the lattice is only right if the keys suit the bounds.
+std::optional<Bounds> connect_and_measure(Topology& topology, const PointSet (&sets)[2],
+                                          const Embedding& embedding, const Allocators& allocate);
 
 // Whether no two different vertices were taken for one because their keys collided.
 bool verify(const Topology& topology, const int64_t* cells);

@@ -9,6 +9,7 @@ from torch.testing import assert_close
 import torchops
 from tests.direct.oracles import window_filter
 from tests.lattice.oracles import gaussian_filter, pixel_grid, plain_filter, relative_error
+from torchops.bilateral import float_guide
 
 
 @pytest.fixture(params=["direct", "lattice"])
@@ -297,3 +298,11 @@ def test_export_with_unbounded_sizes():
     exported = torch.export.export(module, (torch.rand(2, 3, 9),), dynamic_shapes=[sizes]).module()
     image = torch.rand(4, 3, 20)
     assert_close(exported(image), module(image))
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_a_wide_integer_guide_needs_no_float64_on_mps(monkeypatch, dtype):
+    guide, data = torch.ones(1, 1, 2, dtype=dtype), torch.ones(1, 1, 2)
+    assert float_guide(guide, data).dtype == torch.float64
+    monkeypatch.setattr(torch.Tensor, "is_mps", True)
+    assert float_guide(guide, data).dtype == torch.float32

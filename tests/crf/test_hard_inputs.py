@@ -157,3 +157,12 @@ LOGITS, IMAGE = torch.zeros(1, 2, 4), torch.zeros(1, 1, 4).byte()
 def test_a_bool_is_no_number(call, true):
     with pytest.raises(TypeError, match=r"got (torch\.)?bool"):
         call(true)
+
+
+@pytest.mark.parametrize(
+    ("smooth_sigma", "spacing"), [(1e-12, None), (1.0, 1e12), (1e-50, 1e-50), (1e50, 1e50)]
+)
+def test_numbers_that_put_the_smoothness_term_out_of_range(device, smooth_sigma, spacing):
+    logits, image = torch.zeros(1, 2, 4, 4, device=device), torch.zeros(1, 1, 4, 4, device=device)
+    with pytest.raises(ValueError, match=r"index \* spacing / smooth_sigma must be finite"):
+        torchops.dense_crf(logits, image, sigma_color=1, smooth_sigma=smooth_sigma, spacing=spacing)

@@ -60,10 +60,15 @@ def colliding_cells():
     return current
 
 
+# CUDA first guesses that the cells fit a square of this side, whose rows then wrap around.
+WRAPPING_CELLS = math.isqrt(2**61), -1
+
+
 # With no extra step the corners' keys collide; with two, only a neighbour's does.
 @pytest.mark.parametrize("extra_steps", [0, 2])
-def test_vertices_whose_hashes_collide_stay_apart(device, extra_steps):
-    u_0, u_1 = colliding_cells()
+@pytest.mark.parametrize("cells", [colliding_cells(), WRAPPING_CELLS], ids=["hashed", "guessed"])
+def test_vertices_whose_keys_collide_stay_apart(device, cells, extra_steps):
+    u_0, u_1 = cells
     u_0 += extra_steps
     # Inverts u_0 = c_0 + 3 c_1, u_1 = 3 c_1 - c_0.
     shift = [(u_0 - u_1) / 2 * 3**0.5, (u_0 + u_1) / 6 * 3]

@@ -8,7 +8,7 @@ from torch import Tensor
 from torchops._harness import modes
 from torchops._sums.shapes import common_items, pixel_lines
 from torchops.bilateral._guide import Sigmas, Units
-from torchops.bilateral._method import takes_window
+from torchops.bilateral._method import needs_no_check, takes_window
 from torchops.direct import Window, checked_window, filter_in
 from torchops.lattice import BuiltLattice, build_lattice, check_size, filter_on
 
@@ -62,6 +62,8 @@ def guided_kernels(
 
     def make(pos_name: str) -> list[Kernel]:
         if not isinstance(choice, Tensor):
+            if choice and needs_no_check(sigmas, guide):
+                return [Window(guide, units.scales(), mask)]
             if choice:
                 return [checked_window(guide, units.scales(), mask, pos_name)]
             return [_lattice(guide, units, mask, pos_grad, pos_name)]

@@ -15,6 +15,7 @@ from torchops._checks import check_choice
 from torchops._harness import Operator, modes
 from torchops._scales import checked_scales
 from torchops._sigmas import ModuleWithSigmas
+from torchops._sums.arguments import MAX_POSITION
 from torchops._sums.shapes import mapped_as_batch
 from torchops.bilateral._guide import Sigmas, Units
 from torchops.direct import window_radius
@@ -29,6 +30,9 @@ _FEW_PAIRS = 2**20
 _MOST_TAPS = (112, 672, 4032, 12096)
 # Without a guide the axes' taps add up. Past this, the lattice is right to a few parts in 1,000.
 _MOST_SEPARABLE_TAPS = 4096
+# In sigmas. An axis has fewer than 2^31 points, so its last one is then in range.
+_LONGEST_SAFE_STEP = MAX_POSITION / 2**31
+_TINY = 1e-30  # float32 holds this and its reciprocal.
 
 
 def check_method(method: str, pos_grad: str) -> None:
@@ -99,11 +103,25 @@ def _numbers(name: str, scales: Any, axes: int) -> Sequence[float] | None:
     return values * (axes // len(values)) if all(map(modes.is_constant, values)) else None
 
 
+def _spatial_numbers(sigmas: Sigmas, guide: Tensor) -> list[Sequence[float] | None]:
+    spacing = 1.0 if sigmas.spacing is None else sigmas.spacing
+    given = (sigmas.spatial_name, sigmas.spatial), ("spacing", spacing)
+    return [_numbers(name, scales, guide.dim() - 2) for name, scales in given]
+
+
+def needs_no_check(sigmas: Sigmas, guide: Tensor) -> bool:
+    """Whether a window's positions are surely in range, going by numbers that the host has."""
+    spatial, spacing = _spatial_numbers(sigmas, guide)
+    if guide.shape[1] != 0 or spatial is None or spacing is None:
+        return False
+    pairs = zip(spatial, spacing, strict=True)
+    return all(_TINY < step < sigma * _LONGEST_SAFE_STEP < 1 / _TINY for sigma, step in pairs)
+
+
 def takes_window(sigmas: Sigmas, units: Units, guide: Tensor) -> bool | Tensor:
     """A tensor, with a choice for each item, if they differ or are not known until a graph runs."""
     axes, channels = guide.dim() - 2, int(guide.shape[1])
-    spatial = _numbers(sigmas.spatial_name, sigmas.spatial, axes)
-    spacing = _numbers("spacing", 1.0 if sigmas.spacing is None else sigmas.spacing, axes)
+    spatial, spacing = _spatial_numbers(sigmas, guide)
     widths = [math.inf] * axes
     if spatial is not None and spacing is not None:
         widths = [sigma / step for sigma, step in zip(spatial, spacing, strict=True)]

@@ -49,16 +49,14 @@ class Term(NamedTuple):
 
 
 def _per_class(compatibility: float | Tensor, logits: Tensor) -> Tensor:
-    if isinstance(compatibility, Tensor):
-        values = compatibility.to(logits)
-    else:
-        values = logits.new_full((), compatibility)
+    if not isinstance(compatibility, Tensor):
+        return logits.new_full((logits.shape[1],), compatibility)
+    values = compatibility.to(logits)
     return values if values.dim() == 2 else values.expand(logits.shape[1])
 
 
 def symmetric_term(kernel: Kernel, compatibility: float | Tensor, logits: Tensor) -> Term:
     """n^-1/2 K n^-1/2, with n = K 1 over the points that are present."""
-    present = kernel.present()
-    normalizer = apply_kernel(kernel, present.to(logits.dtype))
-    factor = torch.where(present, normalizer, 1).rsqrt() * present
+    normalizer = apply_kernel(kernel, logits.new_ones((kernel.items(), 1, *logits.shape[2:])))
+    factor = torch.threshold(normalizer, 0, math.inf).rsqrt()  # Both are 0 at the other points.
     return Term(kernel, factor, factor, _per_class(compatibility, logits))

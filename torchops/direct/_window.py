@@ -1,6 +1,5 @@
 """Sums over a grid: in a window where there is a guide, and otherwise one axis after another."""
 
-import torch
 from torch import Tensor
 
 from torchops._harness import modes
@@ -20,15 +19,13 @@ def checked_window(guide: Tensor, scales: Tensor, mask: Tensor | None, pos_name:
 
 
 def _without_guide(window: Window, data: Tensor, normalize: bool) -> Tensor:
-    present = window.present()
-    output = separable_sum(
-        data if window.mask is None else torch.where(present, data, 0), window.scales
-    )
+    present = None if window.mask is None else window.present()
+    output = separable_sum(data if present is None else data.where(present, 0), window.scales)
     if normalize:
-        normalizer = separable_sum(present.to(data.dtype), window.scales)
+        normalizer = separable_sum(window.present().to(data.dtype), window.scales)
         output = output * reciprocal_or_zero(normalizer)
-    if window.mask is not None:
-        output = torch.where(present, output, 0)
+    if present is not None:
+        output = output.where(present, 0)
     return output.movedim(1, -1).contiguous().movedim(-1, 1) if is_channels_last(data) else output
 
 

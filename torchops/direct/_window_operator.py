@@ -28,10 +28,13 @@ class Window(NamedTuple):
     scales: Tensor  # (B, len(S) + G), likewise: each feature's unit over its sigma
     mask: Tensor | None  # (B, *S)
 
+    def items(self) -> int:
+        return common_items(*self)
+
     def present(self) -> Tensor:
         """(B, 1, *S)"""
         known = self.guide.new_ones((), dtype=torch.bool) if self.mask is None else self.mask
-        return known.expand(common_items(*self), *self.guide.shape[2:]).unsqueeze(1)
+        return known.expand(self.items(), *self.guide.shape[2:]).unsqueeze(1)
 
 
 def _apply(window: Window, data: Tensor) -> Tensor:

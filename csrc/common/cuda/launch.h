@@ -68,6 +68,11 @@ void fill_bytes(T* target, int byte, int64_t count) {
   if (count > 0) check(cudaMemsetAsync(target, byte, count * sizeof(T), stream()));
 }
 
+template <class T>
+void copy(const T* source, T* target, int64_t count) {
+  check(cudaMemcpyAsync(target, source, count * sizeof(T), cudaMemcpyDeviceToDevice, stream()));
+}
+
 // Waits for the stream, so it cannot be captured in a graph.
 template <class T>
 T read_back(const T* source) {

@@ -39,16 +39,24 @@ GridMessages<T>::GridMessages(const MeanField<T>& problem) : problem_(problem) {
 }
 
 template <class T>
-void GridMessages<T>::collect(const T* probabilities) const {
+void GridMessages<T>::send(Update<T>& step) const {
   for (size_t term = 0; term < filtered_.size(); ++term) {
-    problem_.grid_terms[term].filter(problem_.planes(probabilities),
+    problem_.grid_terms[term].filter(problem_.planes(step.planes),
                                      problem_.planes(filtered_[term].data()));
   }
+  step.grid = {};
+  step.has_collected = false;
   const int64_t count = problem_.batch * problem_.classes * problem_.points;
   for (size_t term = 0; term < filtered_.size(); ++term) {
     const Coupling<T>& coupling = problem_.grid_terms[term];
+    const T* filtered = filtered_[term].data();
+    if (!coupling.is_matrix && !step.grid.filtered) {
+      step.grid = {filtered, {coupling.receiving, coupling.factor_stride}, coupling.compatibility};
+      continue;
+    }
     cuda::launch(mix_classes<T>, cuda::covering(count, kThreads), coupling, count, problem_.classes,
-                 problem_.points, filtered_[term].data(), term > 0, problem_.output);
+                 problem_.points, filtered, step.has_collected, problem_.output);
+    step.has_collected = true;
   }
 }
 

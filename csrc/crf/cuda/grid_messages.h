@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/runtime.h"
-#include "crf/mean_field.h"
+#include "crf/cuda/update.h"
 
 namespace torchops::crf {
 
@@ -11,8 +11,9 @@ class GridMessages {
  public:
   explicit GridMessages(const MeanField<T>& problem);
 
-  // Writes their sum to the output, which may hold `probabilities` until then.
-  void collect(const T* probabilities) const;
+  // Filters `step.planes`. The step's update is left one term that has no matrix. The sum of the
+  // others' messages goes to the output, which may hold those planes until then.
+  void send(Update<T>& step) const;
 
  private:
   const MeanField<T>& problem_;

@@ -115,17 +115,14 @@ bool run(const MeanField<T>& problem) {
   if (!start(step)) return false;
   if (problem.initial && step.rows) pack(panels, problem.initial, step.rows);
   if (problem.initial && step.planes) {
-    const int64_t bytes = problem.batch * problem.classes * problem.points * sizeof(T);
-    cuda::check(cudaMemcpyAsync(step.planes, problem.initial, bytes, cudaMemcpyDeviceToDevice,
-                                cuda::stream()));
+    cuda::copy(problem.initial, step.planes, problem.batch * problem.classes * problem.points);
   }
-  step.has_collected = !problem.grid_terms.empty();
   for (int64_t iteration = 1; iteration <= problem.iterations; ++iteration) {
     check_interrupt();
     for (const Messenger<T>& messenger : messengers) {
       messenger.send(rows.data(), scratch.data());
     }
-    grids.collect(step.planes);
+    grids.send(step);
     if (iteration < problem.iterations) {
       step.planes = planes_for(problem, iteration);
     } else {

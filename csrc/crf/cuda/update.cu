@@ -51,6 +51,22 @@ __device__ __forceinline__ void store_rows(const T (&values)[Width], Piece<T>* r
   __syncthreads();
 }
 
+// Writes one panel of the grid term's messages to this thread's row of `tile`, or adds it.
+template <class T, int Width>
+__device__ __forceinline__ void deliver_grid(PointTile<T, Width>& tile, const Update<T>& step,
+                                             int panel, const TileSpan& span, bool adds) {
+  const int point = min(static_cast<int>(threadIdx.x), span.count - 1);
+  const T gain = step.grid.receiving.of(span.batch)[span.first + point];
+  T filtered[Width];
+  load_panel(filtered, step.grid.filtered, step.panels, panel, span, T{0});
+#pragma unroll
+  for (int column = 0; column < Width; ++column) {
+    const int label = min(panel * Width + column, step.panels.classes - 1);
+    T& message = tile.rows[threadIdx.x][column];
+    message = (adds ? message : 0) + gain * (__ldg(step.grid.diagonal + label) * filtered[column]);
+  }
+}
+
 // One panel of a thread's logits, less `peak`, plus their messages.
 template <class T, int Width>
 __device__ __forceinline__ void find_scores(T (&scores)[Width], const Update<T>& step,
@@ -59,15 +75,17 @@ __device__ __forceinline__ void find_scores(T (&scores)[Width], const Update<T>&
   for (int index = 0; index < step.inbox_count; ++index) {
     step.inboxes[index].deliver(tile, step.panels, panel, span, index > 0);
   }
-  load_panel(scores, step.logits, step.panels, panel, span, -kInfinity<T>);
   __syncthreads();
+  if (step.grid.filtered) deliver_grid(tile, step, panel, span, step.inbox_count > 0);
+  load_panel(scores, step.logits, step.panels, panel, span, -kInfinity<T>);
+  const bool in_tile = step.inbox_count > 0 || step.grid.filtered;
   const bool has_collected = step.has_collected && static_cast<int>(threadIdx.x) < span.count;
   const T* collected = step.output + step.panels.place(span, panel * Width);
 #pragma unroll
   for (int column = 0; column < Width; ++column) {
     if (panel * Width + column >= step.panels.classes) continue;
     const T others = has_collected ? collected[column * step.panels.points] : 0;
-    const T sliced = step.inbox_count > 0 ? tile.rows[threadIdx.x][column] : 0;
+    const T sliced = in_tile ? tile.rows[threadIdx.x][column] : 0;
     scores[column] = (scores[column] - peak) + (sliced + others);
   }
   __syncthreads();

@@ -9,6 +9,14 @@ namespace torchops::crf {
 // The terms that an update slices itself. The usual CRF has two.
 constexpr int kMostInboxes = 2;
 
+// A grid term's K(sending * Q), which the update turns into messages as it reads it.
+template <class T>
+struct GridInbox {
+  const T* filtered;  // (batch, classes, points), or null for none
+  direct::PerItem<T> receiving;
+  const T* diagonal;
+};
+
 template <class T>
 struct Update {
   Panels panels;
@@ -19,6 +27,7 @@ struct Update {
   int32_t* failed;  // if set, this is the first update: it is raised where there is no softmax
   Inbox<T> inboxes[kMostInboxes];  // none has a matrix
   int inbox_count;
+  GridInbox<T> grid;
   // (batch, classes, points). It holds the other terms' messages if `has_collected`, then the
   // scores that wait for the last panel's, and at last the result.
   T* output;

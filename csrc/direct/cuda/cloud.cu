@@ -170,7 +170,7 @@ __device__ __forceinline__ T dot(const Line<T>& a, const Line<T> b) {
 }
 
 template <class T, int Width>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 4)
     sum_sources(cuda::RepeatedGrid grid, const __grid_constant__ Walk<T> walk, Leaves<T> data,
                 Values output, bool normalize) {
   const Target<T> target(grid, walk);

@@ -22,7 +22,7 @@ struct Pass {
 
 // The grid has a copy for each channel of each item.
 template <class T>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 3)
     convolve_axis(cuda::RepeatedGrid grid, Pass<T> pass, Channels input, Channels output) {
   const int64_t point = grid.block() * kThreads + threadIdx.x;
   if (point >= pass.points) return;

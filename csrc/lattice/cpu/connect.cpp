@@ -144,6 +144,11 @@ void connect(Topology& topology, const PointSet (&sets)[2], const Embedding& emb
   find_neighbors(topology, embedding, maps, keys.data());
 }
 
+std::optional<Bounds> connect_and_measure(Topology&, const PointSet (&)[2], const Embedding&,
+                                          const Allocators&) {
+  return std::nullopt;
+}
+
 bool verify(const Topology& topology, const int64_t* cells) {
   const Buffer<int32_t> witnesses(topology.vertices + 1);
   const Verifier verifier{topology, cells, Schedule(topology).spill_vertices, witnesses.data()};

@@ -5,6 +5,7 @@
 
 #include "common/cuda/primitives.h"
 #include "lattice/cuda/hash_table.h"
+#include "lattice/cuda/measure.h"
 #include "lattice/cuda/schedule.h"
 #include "lattice/verify.h"
 
@@ -127,10 +128,32 @@ __global__ void find_neighbors(Topology topology, const __grid_constant__ Embedd
   topology.previous_along(axis)[next] = vertex;
 }
 
+// All that the host needs of a build, so that one wait serves.
+struct Findings {
+  Extremes sides[2];
+  int32_t vertices;
+};
+
+// Waits for the number of vertices, which is on the device. Fills `bounds` too, unless it is null.
+int32_t read_vertex_count(const int32_t* count, const Topology& topology, const PointSet (&sets)[2],
+                          Bounds* bounds) {
+  if (!bounds) return cuda::read_back(count);
+  const Buffer<Findings> buffer(1);
+  Findings* const on_device = buffer.data();
+  cuda::fill_bytes(on_device, 0, 1);
+  for (const int side : {kPoints, kQueries}) {
+    find_extremes(topology, side, sets[side], on_device->sides + side);
+  }
+  cuda::copy(count, &on_device->vertices, 1);
+  const Findings findings = cuda::read_back(on_device);
+  *bounds = {findings.sides[kPoints].box(), findings.sides[kQueries].box()};
+  return findings.vertices;
+}
+
 // Leaves vertices in Topology::corners, and 0, 1, 2, ... in the buffer that it returns.
 Buffer<int32_t> find_vertices(Topology& topology, const PointSet (&sets)[2],
                               const Embedding& embedding, const Allocators& allocate,
-                              int64_t* cells) {
+                              int64_t* cells, Bounds* bounds) {
   const int64_t corner_count = topology.corner_count();
   const int64_t point_count = corner_count / (topology.dims + 1);
   const Points sides[] = {{topology, kPoints}, {topology, kQueries}};
@@ -154,7 +177,7 @@ Buffer<int32_t> find_vertices(Topology& topology, const PointSet (&sets)[2],
   }
   cuda::inclusive_sum_in_place(owned.data(), point_count + 1);
   const Buffer<int32_t> indices(corner_count);
-  topology.vertices = cuda::read_back(owned.data() + point_count);
+  topology.vertices = read_vertex_count(owned.data() + point_count, topology, sets, bounds);
 
   const Buffer<Key> vertex_keys(topology.vertices + 1);
   for (const int side : {kPoints, kQueries}) {
@@ -172,11 +195,7 @@ Buffer<int32_t> find_vertices(Topology& topology, const PointSet (&sets)[2],
   return indices;
 }
 
-}  // namespace
-
-void connect(Topology& topology, const PointSet (&sets)[2], const Embedding& embedding,
-             const Allocators& allocate, int64_t* cells) {
-  const Buffer<int32_t> indices = find_vertices(topology, sets, embedding, allocate, cells);
+void sort_corners(Topology& topology, const Buffer<int32_t>& indices, const Allocators& allocate) {
   topology.schedule = allocate.schedule(SortedCorners::schedule_length(topology));
   const int vertex_bits = std::max(ceil_log2(topology.vertices + 1), 1);
   for (const int side : {kPoints, kQueries}) {
@@ -185,6 +204,22 @@ void connect(Topology& topology, const PointSet (&sets)[2], const Embedding& emb
     cuda::sort_pairs(topology.corners_of(side), indices.data(), sorted.count, vertex_bits,
                      sorted.vertices, sorted.corners);
   }
+}
+
+}  // namespace
+
+void connect(Topology& topology, const PointSet (&sets)[2], const Embedding& embedding,
+             const Allocators& allocate, int64_t* cells) {
+  sort_corners(topology, find_vertices(topology, sets, embedding, allocate, cells, nullptr),
+               allocate);
+}
+
+std::optional<Bounds> connect_and_measure(Topology& topology, const PointSet (&sets)[2],
+                                          const Embedding& embedding, const Allocators& allocate) {
+  Bounds bounds;
+  sort_corners(topology, find_vertices(topology, sets, embedding, allocate, nullptr, &bounds),
+               allocate);
+  return bounds;
 }
 
 }  // namespace torchops::lattice

@@ -1,8 +1,7 @@
-// The bounding box of the positions, which is the first of a build's two waits for the device.
 #include <limits>
 
 #include "common/cuda/launch.h"
-#include "lattice/kernels.h"
+#include "lattice/cuda/measure.h"
 
 namespace torchops::lattice {
 namespace {
@@ -10,9 +9,6 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kPointsPerThread = 16;
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
-
-// A double as an unsigned integer of the same order, for atomicMax. 0 is below them all.
-using Ordered = unsigned long long;
 constexpr Ordered kSign = Ordered{1} << 63;
 
 __device__ Ordered to_ordered(double value) {
@@ -24,14 +20,9 @@ double from_ordered(Ordered bits) {
   return bits == 0 ? -kInfinity : bit_cast<double>(bits & kSign ? bits ^ kSign : ~bits);
 }
 
-struct Extremes {
-  Ordered high[kMaxDims];
-  Ordered negated_low[kMaxDims];
-};
-
 template <class T>
 __global__ void __launch_bounds__(kThreads)
-    find_extremes(PointSet set, uint32_t points, uint32_t total, Extremes* extremes) {
+    widen_extremes(PointSet set, uint32_t points, uint32_t total, Extremes* extremes) {
   const int axis = blockIdx.x % set.positions.count;
   const uint32_t first = blockIdx.x / set.positions.count * (kThreads * kPointsPerThread);
   T high = -kInfinity;
@@ -57,21 +48,28 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-Box measure(const Topology& topology, int side, const PointSet& set) {
-  const int64_t total = topology.items * topology.points[side];
-  const Buffer<Extremes> on_device(1);
-  cuda::fill_bytes(on_device.data(), 0, 1);
-  const cuda::Grid grid{ceil_div(total, kThreads * kPointsPerThread) * topology.dims, kThreads};
-  visit_compute(set.positions.dtype, [&]<class T>() {
-    cuda::launch(find_extremes<T>, grid, set, topology.points[side], total, on_device.data());
-  });
-  const Extremes extremes = cuda::read_back(on_device.data());
+Box Extremes::box() const {
   Box box;
   for (int axis = 0; axis < kMaxDims; ++axis) {
-    box.low[axis] = -from_ordered(extremes.negated_low[axis]);
-    box.high[axis] = from_ordered(extremes.high[axis]);
+    box.low[axis] = -from_ordered(negated_low[axis]);
+    box.high[axis] = from_ordered(high[axis]);
   }
   return box;
+}
+
+void find_extremes(const Topology& topology, int side, const PointSet& set, Extremes* extremes) {
+  const int64_t total = topology.items * topology.points[side];
+  const cuda::Grid grid{ceil_div(total, kThreads * kPointsPerThread) * topology.dims, kThreads};
+  visit_compute(set.positions.dtype, [&]<class T>() {
+    cuda::launch(widen_extremes<T>, grid, set, topology.points[side], total, extremes);
+  });
+}
+
+Box measure(const Topology& topology, int side, const PointSet& set) {
+  const Buffer<Extremes> extremes(1);
+  cuda::fill_bytes(extremes.data(), 0, 1);
+  find_extremes(topology, side, set, extremes.data());
+  return cuda::read_back(extremes.data()).box();
 }
 
 }  // namespace torchops::lattice
