@@ -29,9 +29,10 @@ except ModuleNotFoundError as error:
     ) from error
 
 from tools import build_table
-from tools.toolchain import configure_compiler, configure_cuda
+from tools.toolchain import Cuda, configure_compiler, configure_cuda
 
 SOURCE_ROOT = Path("csrc")
+NAMED_CUDAS = ("12", "13")  # TORCHOPS_CUDA builds for one of these whatever torch is installed.
 
 
 def require_version(package: Any, oldest: str) -> None:
@@ -81,14 +82,19 @@ def why_no_cpu(no_compiler: str | None) -> str | None:
     return no_compiler
 
 
-def why_no_cuda(no_compiler: str | None) -> str | None:
+def plan_cuda(no_compiler: str | None) -> Cuda:
     switch = os.environ.get("TORCHOPS_CUDA", "auto")
-    if switch not in ("auto", "0", "1"):
-        raise SystemExit(f"TORCHOPS_CUDA must be auto, 0 or 1, got {switch!r}")
-    reason = "built with TORCHOPS_CUDA=0" if switch == "0" else no_compiler or configure_cuda()
-    if reason and switch == "1":
-        raise SystemExit(f"TORCHOPS_CUDA=1, but the CUDA kernels cannot be built: {reason}")
-    return reason
+    if switch not in ("auto", "0", "1", *NAMED_CUDAS):
+        raise SystemExit(f"TORCHOPS_CUDA must be auto, 0, 1, 12 or 13, got {switch!r}")
+    if switch == "0":
+        return Cuda("built with TORCHOPS_CUDA=0")
+    major = switch if switch in NAMED_CUDAS else None
+    cuda = Cuda(no_compiler) if no_compiler else configure_cuda(major)
+    if cuda.reason and switch != "auto":
+        raise SystemExit(
+            f"TORCHOPS_CUDA={switch}, but the CUDA kernels cannot be built: {cuda.reason}"
+        )
+    return cuda
 
 
 def cpu_extension(instruction_set: str) -> Any:
@@ -98,22 +104,26 @@ def cpu_extension(instruction_set: str) -> Any:
     )
 
 
-def cuda_extension() -> Any:
+def cuda_extension(architectures: list[str]) -> Any:
     flags = {
         "cxx": [*build_table.RELEASE_FLAGS, "-DUSE_CUDA"],
-        "nvcc": [*build_table.NVCC_FLAGS, "--threads=2"],
+        "nvcc": [*build_table.NVCC_FLAGS, *build_table.gencode_flags(architectures), "--threads=2"],
     }
-    return cpp_extension.CUDAExtension(
+    extension = cpp_extension.CUDAExtension(
         "torchops._cuda", extra_compile_args=flags, **extension_options("cuda")
     )
+    # libtorch brings the two along where the library is loaded, so any torch can build it.
+    extension.libraries = [n for n in extension.libraries if n not in ("c10_cuda", "torch_cuda")]
+    extension.extra_link_args += ["-Wl,--no-as-needed", "-ltorch"]
+    return extension
 
 
 check_build_tools()
 NO_COMPILER_REASON = configure_compiler()
 NO_CPU_REASON = why_no_cpu(NO_COMPILER_REASON)
-NO_CUDA_REASON = why_no_cuda(NO_COMPILER_REASON)
+CUDA = plan_cuda(NO_COMPILER_REASON)
 EXTENSIONS = [] if NO_CPU_REASON else [cpu_extension(name) for name in instruction_sets()]
-EXTENSIONS += [] if NO_CUDA_REASON else [cuda_extension()]
+EXTENSIONS += [cuda_extension(CUDA.architectures)] if CUDA.architectures else []
 
 
 class RecordBuild(build_ext):  # type: ignore[misc]
@@ -135,14 +145,14 @@ class RecordBuild(build_ext):  # type: ignore[misc]
             ).name
             for extension in EXTENSIONS
         }
-        architectures = os.environ.get("TORCH_CUDA_ARCH_LIST", "").replace(";", " ").split()
         record = {
             "torch": torch.__version__,
             "instruction_sets": list(build_table.INSTRUCTION_SETS),
             "libraries": libraries,
-            "cuda_architectures": None if NO_CUDA_REASON else architectures,
+            "cuda_version": CUDA.version,
+            "cuda_architectures": CUDA.architectures,
             "no_cpu_reason": NO_CPU_REASON,
-            "no_cuda_reason": NO_CUDA_REASON,
+            "no_cuda_reason": CUDA.reason,
         }
         built, in_place = self.record_paths()
         path = in_place if self.inplace else built
@@ -199,10 +209,13 @@ class PlatformDistribution(setuptools.Distribution):  # type: ignore[misc]
 os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])
 # The libraries use nothing of Python's. Only a free-threaded Python has no tag that says so.
 IS_FREE_THREADED = sysconfig.get_config_var("Py_GIL_DISABLED")
+OPTIONS = {} if IS_FREE_THREADED else {"bdist_wheel": {"py_limited_api": "cp310"}}
+if os.environ.get("TORCHOPS_CUDA") in NAMED_CUDAS:
+    OPTIONS["egg_info"] = {"tag_build": f"+cu{os.environ['TORCHOPS_CUDA']}"}  # as torch's wheels
 
 setuptools.setup(
     ext_modules=EXTENSIONS,
     distclass=PlatformDistribution,
     cmdclass={"build_ext": BuildLibraries if EXTENSIONS else RecordBuild, "build_py": BuildModules},
-    options={} if IS_FREE_THREADED else {"bdist_wheel": {"py_limited_api": "cp310"}},
+    options=OPTIONS,
 )

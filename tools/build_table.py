@@ -1,5 +1,6 @@
 """The sources, flags and instruction sets of every build: setup.py's, and those in tools/."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
 _LANGUAGE = ["-std=c++20", "-DTORCH_TARGET_VERSION=0x020b000000000000"]  # torch 2.11's ABI
@@ -25,6 +26,20 @@ INSTRUCTION_SETS = {
     "avx2": _AVX2,
     "avx512": [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"],
 }
+
+# Turing, Ampere and Ada, Hopper, and the two kinds of Blackwell. Each also runs on the later GPUs
+# of its major version.
+CUDA_ARCHITECTURES = ["7.5", "8.0", "9.0", "10.0", "12.0"]
+
+
+def gencode_flags(architectures: Iterable[str]) -> list[str]:
+    """nvcc's flags for names like those of TORCH_CUDA_ARCH_LIST: "8.6", "9.0a" or "12.0+PTX"."""
+    flags = []
+    for name in architectures:
+        number = name.removesuffix("+PTX").replace(".", "")
+        codes = ["sm", "compute"] if name.endswith("+PTX") else ["sm"]
+        flags += [f"-gencode=arch=compute_{number},code={code}_{number}" for code in codes]
+    return flags
 
 
 def library_sources(source_root: Path, device: str) -> list[Path]:

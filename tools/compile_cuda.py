@@ -8,13 +8,15 @@ import re
 import shutil
 import subprocess
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tools.build_table import NVCC_FLAGS, library_sources
+from tools.build_table import CUDA_ARCHITECTURES, NVCC_FLAGS, gencode_flags, library_sources
 from tools.native_build import BUILD, SOURCES, BuildError, Ninja, torch_folder
 
-ARCHITECTURES = ["80", "90"]
+# The oldest, which has the tightest limits, and the one that the kernels were laid out for.
+ARCHITECTURES = ["7.5", "9.0"]
 # torch.utils.cpp_extension adds these to the real build.
 TORCH_FLAGS = [
     "-D__CUDA_NO_HALF_OPERATORS__",
@@ -26,7 +28,6 @@ TORCH_FLAGS = [
 FLAGS = [
     *NVCC_FLAGS,
     *TORCH_FLAGS,
-    *(f"-gencode=arch=compute_{number},code=sm_{number}" for number in ARCHITECTURES),
     "--Werror=all-warnings",
     "-Xcompiler=-Wall,-Wextra,-Werror",
     "-Xcompiler=-Wno-missing-field-initializers",  # Fields that are left out are zeroed.
@@ -78,9 +79,13 @@ def read_kernels(log: str) -> list[Kernel]:
     return kernels
 
 
-def compile_sources(source_root: Path, folder: Path) -> list[Kernel]:
+def compile_sources(
+    source_root: Path, folder: Path, architectures: Sequence[str] = ARCHITECTURES
+) -> list[Kernel]:
     ninja = Ninja(folder)
-    command = ["nvcc", *FLAGS, f"-I{source_root}", "-isystem", str(torch_folder() / "include")]
+    # By its path, so that another toolkit on the PATH compiles everything again.
+    command = [shutil.which("nvcc") or "nvcc", *FLAGS, *gencode_flags(architectures)]
+    command += [f"-I{source_root}", "-isystem", str(torch_folder() / "include")]
     logs = []
     for source in library_sources(source_root, "cuda"):
         name = str(source.relative_to(source_root))
@@ -100,20 +105,25 @@ def find_problems(kernels: list[Kernel]) -> list[str]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("-v", "--verbose", action="store_true", help="list each kernel's resources")
+    parser.add_argument(
+        "architectures", nargs="*", help='such as 8.9, or "all" for those of a wheel'
+    )
+    parser.add_argument("--folder", type=Path, default=BUILD / "nvcc", help="for the objects")
     options = parser.parse_args()
+    architectures = options.architectures or ARCHITECTURES
+    architectures = CUDA_ARCHITECTURES if architectures == ["all"] else architectures
     if shutil.which("nvcc") is None:
         print("SKIPPED: nvcc is not on the PATH, so the CUDA sources were not compiled for a GPU.")
         return 0
     try:
-        kernels = compile_sources(SOURCES, BUILD / "nvcc")
+        kernels = compile_sources(SOURCES, options.folder.resolve(), architectures)
     except BuildError as error:
         raise SystemExit(str(error)) from None
     if options.verbose:
         print(*kernels, sep="\n")
     if problems := find_problems(kernels):
         raise SystemExit("\n".join(problems))
-    count = len(kernels) // len(ARCHITECTURES)
-    targets = " and ".join(f"sm_{number}" for number in ARCHITECTURES)
+    count, targets = len(kernels) // len(architectures), ", ".join(architectures)
     print(f"nvcc: {count} kernels compile for {targets} with no warnings and no spills.")
     return 0
 

@@ -9,13 +9,14 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch.utils import cpp_extension
 
-from tools.build_table import NVCC_FLAGS
+from tools.build_table import CUDA_ARCHITECTURES, NVCC_FLAGS
 
-DEFAULT_CUDA_ARCHITECTURES = "8.0;9.0+PTX"
+OLDEST_ARCHITECTURE = 7.0  # The kernels use `__match_any_sync` and `__grid_constant__`.
 COMPILERS = ["c++", "g++", "clang++"]
 # What the kernels need of the language and its library. It has none of their code, so that an
 # error in them cannot pass for the lack of a compiler.
@@ -83,7 +84,7 @@ def configure_compiler() -> str | None:
 
 def find_toolkit() -> tuple[Path, str] | None:
     """The CUDA toolkit's folder and version. nvcc is asked, as it may be a wrapper script."""
-    home = cpp_extension.CUDA_HOME
+    home = os.environ.get("CUDA_HOME") or cpp_extension.CUDA_HOME  # A CPU torch ignores it.
     nvcc = shutil.which("nvcc", path=f"{home}/bin" if home else None) or shutil.which("nvcc")
     if nvcc is None:
         return None
@@ -103,19 +104,59 @@ def nvcc_complaint(home: Path) -> str | None:
     return complaint(command, "probe.cu", "__global__ void probe() {}\n")
 
 
-def configure_cuda() -> str | None:
-    """Points torch at the toolkit, or returns why the CUDA kernels cannot be built."""
-    if torch.version.cuda is None:
-        return f"built against torch {torch.__version__}, which has no CUDA support"
+def _number(architecture: str) -> float:
+    return float(architecture.removesuffix("+PTX").rstrip("af"))
+
+
+def default_architectures(home: Path) -> list[str]:
+    """The usual GPUs and the visible ones, as far as the toolkit knows them; PTX for later ones."""
+    wanted = set(CUDA_ARCHITECTURES)
+    for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
+        wanted.add("{}.{}".format(*torch.cuda.get_device_capability(index)))
+    known = subprocess.check_output([home / "bin" / "nvcc", "--list-gpu-code"], text=True).split()
+    *older, newest = sorted((n for n in wanted if f"sm_{n.replace('.', '')}" in known), key=_number)
+    return [*older, f"{newest}+PTX"]
+
+
+def listed_architectures() -> list[str]:
+    """Those of TORCH_CUDA_ARCH_LIST, with "Ampere", "native" and the like spelt out by torch."""
+    if os.environ["TORCH_CUDA_ARCH_LIST"] == "native" and not torch.cuda.is_available():
+        return []
+    flags = " ".join(cpp_extension._get_cuda_arch_flags())
+    names = [
+        f"{major}.{minor}" + "+PTX" * (f"code=compute_{major}{minor} " in f"{flags} ")
+        for major, minor in re.findall(r"code=sm_(\d+)(\d[af]?)", flags)
+    ]
+    return sorted(names, key=_number)
+
+
+class Cuda(NamedTuple):
+    """What the CUDA kernels are built with and for, or else why they cannot be."""
+
+    reason: str | None
+    version: str | None = None
+    architectures: list[str] | None = None
+
+
+def configure_cuda(major: str | None = None) -> Cuda:
+    """Points torch at a toolkit of that `major` version, which by default is torch's own."""
+    if major is None and torch.version.cuda is None:
+        return Cuda(f"built against torch {torch.__version__}, which has no CUDA support")
     toolkit = find_toolkit()
     if toolkit is None:
-        return "no CUDA toolkit (nvcc) was found at build time"
+        return Cuda("no CUDA toolkit (nvcc) was found at build time")
     home, version = toolkit
-    if version.split(".")[0] != torch.version.cuda.split(".")[0]:
-        return f"the CUDA toolkit is {version}, but torch was built for CUDA {torch.version.cuda}"
+    if version.split(".")[0] != (major or str(torch.version.cuda).split(".")[0]):
+        other = f"not {major}" if major else f"but torch was built for CUDA {torch.version.cuda}"
+        return Cuda(f"the CUDA toolkit is {version}, {other}")
     if problem := nvcc_complaint(home):
-        return f"nvcc {version} does not work here: {problem}"
+        return Cuda(f"nvcc {version} does not work here: {problem}")
+    asked = os.environ.get("TORCH_CUDA_ARCH_LIST")
+    names = listed_architectures() if asked else default_architectures(home)
+    names = [name for name in names if _number(name) >= OLDEST_ARCHITECTURE]
+    if not names:
+        return Cuda(f"TORCH_CUDA_ARCH_LIST={asked} names no GPU of {OLDEST_ARCHITECTURE} or later")
     cpp_extension.CUDA_HOME = str(home)
-    if not os.environ.get("TORCH_CUDA_ARCH_LIST"):
-        os.environ["TORCH_CUDA_ARCH_LIST"] = DEFAULT_CUDA_ARCHITECTURES
-    return None
+    if major:  # torch would refuse another version than its own, which the library does not use.
+        torch.version.cuda = version
+    return Cuda(None, version, names)

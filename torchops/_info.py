@@ -14,13 +14,17 @@ def info() -> dict[str, Any]:
     """Returns what a bug report needs. ``python -m torchops`` prints it.
 
     ``"cpu"`` is the instruction set of the kernels in use and ``"cuda"`` lists the architectures
-    that were built. Where either is None, ``"cpu_reason"`` or ``"cuda_reason"`` says why.
+    that were built. Where either is None, ``"cpu_reason"`` or ``"cuda_reason"`` says why. The
+    latter also names each GPU that is left to the plain kernels; if all are, ``"cuda"`` is None.
 
     Example:
         >>> torchops.info()["cpu"] in ("baseline", "avx2", "avx512")
         True
     """
     cpu, cuda = _native.kernels["cpu"], _native.kernels["cuda"]
+    # Naming the GPUs starts CUDA, which is when they are checked.
+    gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
+    unserved = list(_native.unserved_gpus.values())
     return {
         "torchops": __version__,
         "torch": str(torch.__version__),
@@ -30,7 +34,7 @@ def info() -> dict[str, Any]:
         "threads": torch.get_num_threads(),
         "cpu": cpu.loaded,
         "cpu_reason": cpu.failure,
-        "cuda": cuda.loaded,
-        "cuda_reason": cuda.failure,
-        "gpus": [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())],
+        "cuda": None if gpus and len(unserved) == len(gpus) else cuda.loaded,
+        "cuda_reason": cuda.failure or ". ".join(unserved) or None,
+        "gpus": gpus,
     }

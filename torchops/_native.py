@@ -62,6 +62,14 @@ def _load_cuda() -> Kernels:
         return Kernels(failure=build["no_cuda_reason"])
     if torch.version.cuda is None:
         return Kernels(failure=f"the installed torch {torch.__version__} has no CUDA support")
+    built, needed = (
+        version.split(".")[0] for version in (build["cuda_version"], torch.version.cuda)
+    )
+    if built != needed:
+        return Kernels(
+            failure=f"torchops was built for CUDA {built}, but torch {torch.__version__} for CUDA "
+            f"{needed}; install the +cu{needed} wheel, or build again"
+        )
     return _load(_PACKAGE / build["libraries"]["cuda"], build["cuda_architectures"])
 
 
@@ -76,6 +84,46 @@ else:
     kernels = {"cpu": _unbuilt, "cuda": _unbuilt}
 
 
+# Why the plain kernels run on a GPU, by its type and index. It is filled when torch starts CUDA:
+# asking at import would start it, which breaks forked workers.
+unserved_gpus: dict[tuple[str, int | None], str] = {}
+
+
+def _runs_on(architecture: str, capability: tuple[int, int]) -> bool:
+    """Machine code runs on later GPUs of its major version, and PTX on all later ones."""
+    name = architecture.removesuffix("+PTX")
+    major, minor = map(int, name.rstrip("af").split("."))
+    if name.endswith("a"):
+        return capability == (major, minor)
+    has_ptx = name != architecture and not name.endswith("f")
+    return capability >= (major, minor) and (has_ptx or capability[0] == major)
+
+
+def _why_unserved(index: int) -> str | None:
+    cuda = kernels["cuda"]
+    if cuda.failure:
+        return cuda.failure
+    gpu = torch.cuda.get_device_properties(index)
+    if any(_runs_on(architecture, (gpu.major, gpu.minor)) for architecture in cuda.loaded):
+        return None
+    remedy = "build again with that GPU visible" if gpu.major >= 7 else "they need 7.0 or later"
+    return (
+        f"GPU {index} ({gpu.name}) has compute capability {gpu.major}.{gpu.minor}, but the kernels "
+        f"were built for {', '.join(cuda.loaded)}; {remedy}"
+    )
+
+
+def find_unserved_gpus() -> None:
+    for index in range(torch.cuda.device_count()):
+        if reason := _why_unserved(index):
+            unserved_gpus["cuda", index] = reason
+
+
+def failure_on(device: torch.device) -> str | None:
+    """Why a CPU or a GPU has no native kernels, if it has none."""
+    return kernels[device.type].failure or unserved_gpus.get((device.type, device.index))
+
+
 def serves(device: torch.device) -> bool:
     """Whether native kernels, rather than the plain-torch ones, run on `device`."""
-    return device.type in kernels and kernels[device.type].failure is None
+    return device.type in kernels and failure_on(device) is None

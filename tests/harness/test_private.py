@@ -66,6 +66,16 @@ def test_a_wrong_keeps_graph_gives_no_wrong_gradient(monkeypatch):
         loss.backward()
 
 
+@pytest.mark.parametrize("has_started", [False, True])
+def test_when_cuda_starts(monkeypatch, has_started):
+    calls, queue = [], []
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.cuda, "is_initialized", lambda: has_started)
+        patch.setattr(torch.cuda, "_queued_calls", queue)
+        private.when_cuda_starts(lambda: calls.append(None))
+    assert (len(calls), len(queue)) == (has_started, not has_started)
+
+
 def test_holders_and_base():
     tensor = torch.ones(4)
     assert (private.holders(tensor.untyped_storage()), private.base_of(tensor)) == (1, None)

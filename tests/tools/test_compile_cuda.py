@@ -39,7 +39,7 @@ def compile_source(tmp_path):
 def test_a_clean_kernel_passes_for_both_architectures(compile_source):
     kernels = compile_source(CLEAN)
     assert [(kernel.architecture, kernel.shared_bytes) for kernel in kernels] == [
-        ("sm_80", 256),
+        ("sm_75", 256),
         ("sm_90", 256),
     ]
     assert compile_cuda.find_problems(kernels) == []

@@ -21,9 +21,11 @@ NVCC = """#!/bin/sh
 case "$1" in
   --version) echo "Cuda compilation tools, release {version}, V{version}.88" ;;
   --dryrun) echo '#$ TOP={home}/bin/..' >&2 ;;
+  --list-gpu-code) echo {codes} ;;
   *) {on_compile} ;;
 esac
 """
+CODES = {"12.4": [61, 70, 75, 80, 86, 89, 90], "12.8": [61, 70, 75, 80, 86, 89, 90, 100, 120]}
 REJECT_COMPILER = "printf 'In file:\\nerror: unsupported GNU version!\\n' >&2; exit 1"
 TOO_OLD = "echo \"error: unrecognized command line option '-std=c++20'\" >&2; exit 1"
 NO_DEVELOPER_TOOLS = "echo 'xcrun: error: invalid active developer path' >&2; exit 1"
@@ -39,12 +41,15 @@ def write_script(path, text):
 @pytest.fixture
 def configure(tmp_path, monkeypatch):
     def configure(
-        toolkit="13.0", torch_cuda="13.0", on_compile="true", compilers=WORKING, **switches
+        toolkit="13.0", torch_cuda="13.0", on_compile="true", compilers=WORKING, gpus=(), **switches
     ):
         home = tmp_path / "toolkit"
+        codes = " ".join(f"sm_{code}" for code in CODES.get(toolkit, CODES["12.8"][2:]))
         # The one on the PATH is a wrapper that lies outside the toolkit.
         for nvcc in [home / "bin" / "nvcc", tmp_path / "nvcc"] if toolkit else []:
-            write_script(nvcc, NVCC.format(version=toolkit, home=home, on_compile=on_compile))
+            write_script(
+                nvcc, NVCC.format(version=toolkit, home=home, on_compile=on_compile, codes=codes)
+            )
         for name, body in compilers.items():
             write_script(tmp_path / name, f"#!/bin/sh\n{body}\n")
         options = {}
@@ -52,12 +57,17 @@ def configure(tmp_path, monkeypatch):
         monkeypatch.setattr(sys, "path", list(sys.path))
         monkeypatch.setattr(os, "environ", {"PATH": str(tmp_path), **switches})
         monkeypatch.setattr(torch.version, "cuda", torch_cuda)
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: bool(gpus))
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: len(gpus))
+        monkeypatch.setattr(torch.cuda, "get_device_capability", gpus.__getitem__)
+        monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_120"])
         monkeypatch.setattr(cpp_extension, "CUDA_HOME", None)
         monkeypatch.setattr(setuptools, "setup", lambda **given: options.update(given))
         names = runpy.run_path("setup.py")
         return SimpleNamespace(
             libraries={each.name.removeprefix("torchops._") for each in options["ext_modules"]},
-            reason=names["NO_CUDA_REASON"],
+            reason=names["CUDA"].reason,
+            architectures=" ".join(names["CUDA"].architectures or ()),
             cpu_reason=names["NO_CPU_REASON"],
             options=options,
         )
@@ -68,12 +78,43 @@ def configure(tmp_path, monkeypatch):
 def test_a_matching_toolkit_builds_cuda_without_a_gpu(configure, tmp_path):
     assert "cuda" in configure(toolkit="13.2").libraries
     assert str((tmp_path / "toolkit").resolve()) == cpp_extension.CUDA_HOME
-    assert os.environ["TORCH_CUDA_ARCH_LIST"] == "8.0;9.0+PTX"
 
 
-def test_the_users_architectures_are_kept(configure):
-    assert "cuda" in configure(TORCH_CUDA_ARCH_LIST="8.9").libraries
-    assert os.environ["TORCH_CUDA_ARCH_LIST"] == "8.9"
+@pytest.mark.parametrize(
+    ("machine", "architectures"),
+    [
+        ({}, "7.5 8.0 9.0 10.0 12.0+PTX"),
+        ({"toolkit": "12.4", "gpus": [(12, 0)]}, "7.5 8.0 9.0+PTX"),
+        (
+            {"toolkit": "12.8", "gpus": [(8, 9), (7, 0), (6, 1)]},
+            "7.0 7.5 8.0 8.9 9.0 10.0 12.0+PTX",
+        ),
+        ({"TORCH_CUDA_ARCH_LIST": "8.9", "gpus": [(7, 5)]}, "8.9"),
+        ({"TORCH_CUDA_ARCH_LIST": "6.1 Ampere;10.0;9.0a"}, "8.0 8.6+PTX 9.0a 10.0"),
+        ({"TORCH_CUDA_ARCH_LIST": "native", "gpus": [(9, 0)]}, "9.0+PTX"),
+    ],
+)
+def test_the_architectures(configure, machine, architectures):
+    assert (
+        configure(torch_cuda=machine.get("toolkit", "13.0"), **machine).architectures
+        == architectures
+    )
+
+
+def test_nvcc_is_given_the_architectures(configure):
+    cuda = configure(TORCH_CUDA_ARCH_LIST="7.5;12.0+PTX").options["ext_modules"][-1]
+    assert [flag for flag in cuda.extra_compile_args["nvcc"] if "arch" in flag] == [
+        "-gencode=arch=compute_75,code=sm_75",
+        "-gencode=arch=compute_120,code=sm_120",
+        "-gencode=arch=compute_120,code=compute_120",
+    ]
+
+
+@pytest.mark.parametrize("torch_cuda", [None, "13.0"])
+def test_any_torch_builds_for_a_named_cuda(configure, torch_cuda):
+    assert "cuda" in configure("12.8", torch_cuda, TORCHOPS_CUDA="12").libraries
+    with pytest.raises(SystemExit, match=r"the CUDA toolkit is 12\.8, not 13"):
+        configure("12.8", torch_cuda, TORCHOPS_CUDA="13")
 
 
 OBSTACLES = pytest.mark.parametrize(
@@ -82,6 +123,7 @@ OBSTACLES = pytest.mark.parametrize(
         ({"torch_cuda": None}, "has no CUDA support"),
         ({"toolkit": None}, "no CUDA toolkit"),
         ({"toolkit": "12.8"}, "toolkit is 12.8, but torch was built for CUDA 13.0"),
+        ({"TORCH_CUDA_ARCH_LIST": "native"}, "native names no GPU of 7.0 or later"),
         ({"on_compile": REJECT_COMPILER}, "error: unsupported GNU version"),
     ],
 )

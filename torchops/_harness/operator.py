@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchops import _native
-from torchops._harness import modes
+from torchops._harness import modes, private
 from torchops._harness.layout import Layout
 
 LIBRARY = torch.library.Library("torchops", "DEF")
@@ -49,6 +49,7 @@ class Operator:
         if self.vmap is not None:
             torch.library.register_vmap(self.overload, self._run_vmap, lib=LIBRARY)
         OPERATORS[self.name] = self
+        self.avoid_unserved_gpus()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if modes.is_onnx():
@@ -61,6 +62,32 @@ class Operator:
 
     def runs_on(self, device: torch.device) -> bool:
         return self.reference is not None or _native.serves(device)
+
+    def avoid_unserved_gpus(self) -> None:
+        """Gives the reference any GPUs that the loaded kernels cannot run on."""
+        if not (self.has_kernels and _native.unserved_gpus):
+            return
+        if not self.waits:  # A reference may.
+            self.overload.tags.append(torch.Tag.cudagraph_unsafe)
+        device_type, _ = next(iter(_native.unserved_gpus))
+        if _native.kernels[device_type].failure:
+            return
+        key = device_type.upper()
+        native = torch.library.get_kernel(self.overload, key)
+
+        def run(keys: Any, *flat: Any) -> Any:
+            if _native.serves(flat[0].device):
+                return native.call_boxed(keys, *flat)
+            if self.reference is None:
+                raise NotImplementedError(
+                    f"torchops' {self.name} has no plain-torch kernel, and "
+                    f"{_native.failure_on(flat[0].device)}"
+                )
+            return self._run_reference(*flat)
+
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+            LIBRARY.impl(self.name, run, key, with_keyset=True, allow_override=True)
 
     def no_onnx_form(self) -> NotImplementedError:
         return NotImplementedError(
@@ -80,7 +107,7 @@ class Operator:
             _warned_devices.add(device)
             warnings.warn(
                 f"torchops is using its slow plain-torch kernels on {device}: "
-                f"{_native.kernels[device].failure}",
+                f"{_native.failure_on(flat[0].device)}",
                 RuntimeWarning,
                 stacklevel=2,
             )
@@ -97,3 +124,12 @@ class Operator:
 
 def _itself(value: Any) -> Any:
     return value
+
+
+def _check_gpus() -> None:
+    _native.find_unserved_gpus()
+    for operator in OPERATORS.values():
+        operator.avoid_unserved_gpus()
+
+
+private.when_cuda_starts(_check_gpus)

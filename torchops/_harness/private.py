@@ -4,7 +4,7 @@ tests/harness/test_private.py holds what each one means. Where a change of meani
 wrong result rather than an error, `_verify` also checks it at import.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -76,6 +76,11 @@ def parameter_table(module: nn.Module) -> Any:
 
 def set_parameter_table(module: nn.Module, table: dict[str, Any]) -> None:
     module.__dict__[_PARAMETERS] = table
+
+
+def when_cuda_starts(callback: Callable[[], None]) -> None:
+    """Calls it before the first CUDA tensor exists, or now. Public questions would start CUDA."""
+    torch.cuda._lazy_call(callback)
 
 
 def _sees_transforms() -> bool:
