@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from crf_cases import CASES, Case
-from gpu import DEVICE, on_device, peak_mib, print_profile, wall_time
+from gpu import DEVICE, on_device, peak_mib, print_beside_plain_torch, print_profile, wall_time
 from timing import describe, print_table
 
 import torchops
@@ -39,6 +39,7 @@ def main() -> None:
     print_table("Dense CRF", header, map(measure, CASES))
     for case in CASES[:2]:
         print_profile(f"`dense_crf`, {case.name}", calls(case)["`dense_crf`"])
+    print_beside_plain_torch(CASES[0].name, calls(CASES[0])["`dense_crf`"], target_ms=3.0)
 
 
 if __name__ == "__main__":

@@ -31,7 +31,8 @@ def denoise(image: Tensor, sigmas: Tensor, method: str) -> Tensor:
     )
 
 
-def rows(image: Tensor) -> Iterator[list[object]]:
+def cases_for(image: Tensor, cloud: tuple[Tensor, Tensor], side: int) -> dict[str, tuple[Any, ...]]:
+    """Each is a function and its tensors. `side` is that of the features to upsample."""
     cases: dict[str, tuple[Any, ...]] = {
         f"`bilateral_filter`, {method}, sigma {sigma}": (
             partial(denoise, method=method),
@@ -41,16 +42,26 @@ def rows(image: Tensor) -> Iterator[list[object]]:
         for method in ("direct", "lattice")
         for sigma in (1, 5)
     }
-    points, side = sized(8192, 40), sized(37, 2)
-    cloud = torch.rand(1, 1, points, device=DEVICE), torch.randn(1, 8, points, device=DEVICE)
-    cases[f"`gauss_transform`, {points} points, D = 8"] = torchops.gauss_transform, *cloud
+    cases[f"`gauss_transform`, {cloud[0].shape[2]} points, D = 8"] = (
+        torchops.gauss_transform,
+        *cloud,
+    )
     upsample = partial(torchops.bilateral_upsample, sigma_spatial=7, sigma_color=0.1)
     cases["`bilateral_upsample`, 384 channels"] = (
         upsample,
         torch.randn(1, 384, side, side, device=DEVICE),
         image,
     )
-    for name, case in cases.items():
+    return cases
+
+
+def cloud_of(points: int) -> tuple[Tensor, Tensor]:
+    return torch.rand(1, 1, points, device=DEVICE), torch.randn(1, 8, points, device=DEVICE)
+
+
+def rows(image: Tensor) -> Iterator[list[object]]:
+    cloud = cloud_of(sized(8192, 40))
+    for name, case in cases_for(image, cloud, sized(37, 2)).items():
         yield [name, wall_time(checked(*case), 20), wall_time(with_backward(*case), 20)]
     yield ["That cloud by `torch.cdist`", wall_time(partial(by_cdist, *cloud, 8192), 20), ""]
 

@@ -15,10 +15,14 @@ from torch import Tensor
 from torch.profiler import DeviceType
 
 import torchops
+from torchops import _native
+from torchops._harness.operator import OPERATORS
 
 IS_REHEARSAL = torchops.info()["cpu"] == "emulated"
 DEVICE = "cpu" if IS_REHEARSAL else "cuda"
 synchronize = torch.get_device_module(DEVICE).synchronize
+if torchops.info()[DEVICE] is None:
+    raise SystemExit(f"no native kernels to time: {torchops.info()[f'{DEVICE}_reason']}")
 
 
 class _HostEvent:
@@ -31,14 +35,26 @@ class _HostEvent:
         return 1e3 * (later.seconds - self.seconds)
 
 
+def print_beside_plain_torch(name: str, function: Callable[[], Tensor], target_ms: float) -> None:
+    """A script's last step, as the plain kernels then stay in use."""
+    expected, ours = function(), wall_time(function)
+    _native.unserved_gpus[DEVICE, expected.device.index] = "they are being timed"
+    for operator in OPERATORS.values():
+        operator.avoid_unserved_gpus()
+    assert (function() - expected).norm() <= 1e-3 * expected.norm()
+    row = [name, ours, wall_time(function, repeats=10), target_ms]
+    print_table("The target, ms", ["Case", "torchops", "Plain torch", "Target on an H100"], [row])
+
+
 def sized(full: int, in_rehearsal: int) -> int:
     return min(full, in_rehearsal) if IS_REHEARSAL else full
 
 
-def on_device(picture: Tensor) -> Tensor:
-    """A rehearsal takes only a corner of the (B, C, *S) tensor."""
-    corner = [slice(sized(length, 6)) for length in picture.shape[2:]]
-    return picture[(..., *corner)].contiguous().to(DEVICE)
+def on_device(picture: Tensor, side: int = 6) -> Tensor:
+    """A rehearsal takes only the middle of the (B, C, *S) tensor, so many points to a side."""
+    starts = [(length - sized(length, side)) // 2 for length in picture.shape[2:]]
+    middle = [slice(start, start + side if IS_REHEARSAL else None) for start in starts]
+    return picture[(..., *middle)].contiguous().to(DEVICE)
 
 
 def wall_times(contenders: Mapping[str, Callable[[], Any]], repeats: int) -> dict[str, float]:

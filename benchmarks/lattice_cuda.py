@@ -5,7 +5,15 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from gpu import DEVICE, gpu_times, on_device, print_profile, sized, wall_time
+from gpu import (
+    DEVICE,
+    gpu_times,
+    on_device,
+    print_beside_plain_torch,
+    print_profile,
+    sized,
+    wall_time,
+)
 from lattice_cases import Case, cases
 from timing import describe, print_table
 from torch import Tensor
@@ -72,6 +80,8 @@ def main() -> None:
     for case in (replace(all_cases[index], channels=21) for index in (0, 2)):
         for name in WALL_TIMES[:2]:
             print_profile(f"{name.lower()}, {case.name}, C = 21", calls(case)[name])
+    build_and_filter = calls(all_cases[1])["Build and filter"]
+    print_beside_plain_torch(f"{all_cases[1].name}, C = 21", build_and_filter, target_ms=0.6)
 
 
 if __name__ == "__main__":

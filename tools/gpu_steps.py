@@ -10,7 +10,7 @@ import tempfile
 import time
 import zipfile
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 GRACE_SECONDS = 5
@@ -28,6 +28,10 @@ class Step:
     environment: dict[str, str] = field(default_factory=dict)
     must_print: str = ""
     lines_if_passed: int = 10
+    reserved_seconds: float = 0  # Earlier rounds are stopped in time to leave its round so long.
+
+    def stretched(self, factor: float) -> "Step":
+        return replace(self, limit_seconds=self.limit_seconds * factor)
 
 
 @dataclass(frozen=True)
@@ -131,6 +135,12 @@ def write_report(folder: Path, steps: list[Step], results: Mapping[str, Result])
             archive.writestr(f"{name}.log", result.output)
 
 
+def allowance(rounds: list[list[Step]], seconds_left: float) -> float:
+    """For the first of the rounds that are left. If time is short, the earlier reserve wins."""
+    own, *later = (max((step.reserved_seconds for step in steps), default=0) for steps in rounds)
+    return max(seconds_left - sum(later), min(own, seconds_left))
+
+
 def run_rounds(
     rounds: list[list[Step]],
     root: Path,
@@ -144,8 +154,8 @@ def run_rounds(
     deadline = time.monotonic() + budget_seconds
     results: dict[str, Result] = {}
     write_report(folder, all_steps, results)
-    for steps in rounds:
-        seconds_left = deadline - time.monotonic()
+    for index, steps in enumerate(rounds):
+        seconds_left = allowance(rounds[index:], deadline - time.monotonic())
         running = [Running(step, root, environment or os.environ, seconds_left) for step in steps]
         try:
             while unfinished := [run for run in running if run.step.name not in results]:

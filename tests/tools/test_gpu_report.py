@@ -96,6 +96,25 @@ def test_every_cuda_benchmark_is_planned(tmp_path):
     assert [[step.name for step in steps] for steps in rounds] == [["a_cuda"], ["b_cuda"]]
 
 
+def test_the_benchmarks_get_their_time_even_if_every_step_hangs():
+    rounds, left, given = gpu_report.plan(ROOT), gpu_report.BUDGET_SECONDS, {}
+    for index, steps in enumerate(rounds):
+        allowed = gpu_steps.allowance(rounds[index:], left)
+        given |= {step.name: min(step.limit_seconds, max(allowed, 0)) for step in steps}
+        left -= max(given[step.name] for step in steps) + gpu_steps.GRACE_SECONDS
+    assert given["build"] == 240
+    assert given["tests"] >= 120
+    assert min(given[script.stem] for script in ROOT.glob("benchmarks/*_cuda.py")) >= 10
+    assert gpu_report.BUDGET_SECONDS - left <= 600
+
+
+def test_a_step_is_stopped_to_leave_a_later_one_its_reserve(run):
+    slow = python_step("slow", "import time; time.sleep(60)")
+    _, report = run(slow, python_step("next", "pass", reserved_seconds=59.8))
+    assert "| slow | FAILED (stopped after 0 s)" in report
+    assert "| next | passed |" in report
+
+
 def test_a_stage_runs_alone_and_its_failure_is_the_exit_status(tmp_path):
     command = ["-m", "tools.gpu_report", "--out", tmp_path, "--budget=0"]
     assert run_python(*command, "racecheck", check=False).returncode == 1
