@@ -13,7 +13,7 @@ NATIVE_SOURCES := $(shell find csrc -type f)
 PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 8
 
 .PHONY: demo test test-slow test-all check-cuda sanitize fuzz check-installs gpu-report
-.PHONY: lint bench figures install clean
+.PHONY: cuda-wheels lint bench figures install clean
 
 demo: install
 	$(BIN)/python examples/smooth.py
@@ -40,6 +40,9 @@ check-cuda: install
 	$(BIN)/python -m tools.compile_cuda
 	$(BIN)/python -m tools.emulate -q -n auto --maxprocesses 8
 
+cuda-wheels: $(VENV)/group-wheels
+	for major in 12 13; do $(BIN)/python -m tools.cuda_wheel $$major || exit; done
+
 # Installs nothing, as GPU machines are often offline: $(PYTHON) must already have a CUDA torch.
 gpu-report:
 	$(PYTHON) -m tools.gpu_report $(ARGS)
@@ -60,7 +63,7 @@ figures: install $(VENV)/group-peers $(VENV)/group-models $(VENV)/group-figures
 install: $(VENV)/installed
 
 clean:
-	rm -rf build out torchops/*.so torchops/_build.json $(VENV)/installed
+	rm -rf build dist out torchops/*.so torchops/_build.json $(VENV)/installed
 
 $(VENV)/has-torch:
 	$(PYTHON) -m venv $(VENV)
