@@ -47,6 +47,8 @@ struct RepeatedGrid {
   __device__ int64_t block() const { return blockIdx.x % per_copy; }
 };
 
+// Where a kernel's launch bounds name a small number of blocks, that is to keep ptxas from spilling
+// registers to fit one more block than the kernel's needs allow.
 template <class... Parameters, class... Arguments>
 void launch(void (*kernel)(Parameters...), Grid grid, Arguments&&... arguments) {
   if (grid.blocks == 0) return;

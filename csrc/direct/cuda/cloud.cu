@@ -206,7 +206,7 @@ __global__ void __launch_bounds__(kThreads, 4)
 constexpr int kAxes = 16;
 
 template <class T>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 4)
     pull_targets(cuda::RepeatedGrid grid, const __grid_constant__ Walk<T> walk, Leaves<T> cotangent,
                  Leaves<T> data, T* gradient) {
   const Target<T> target(grid, walk);

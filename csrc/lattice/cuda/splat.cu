@@ -17,7 +17,7 @@ constexpr int kLoadsInFlight = 8;
 constexpr int kCarrySlots = 64;
 
 template <class T, class Stored, int Width>
-__global__ void __launch_bounds__(kTilePoints)
+__global__ void __launch_bounds__(kTilePoints, 3)
     pack_rows(RepeatedGrid grid, PointRows<T> source, int64_t points, Piece<T>* packed) {
   __shared__ PointTile<T, Width> tile;
   const TileSpan span(grid, points);

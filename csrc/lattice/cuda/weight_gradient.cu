@@ -54,11 +54,19 @@ __device__ __forceinline__ T add_group(const Point<T>& point, const T* own_row,
   return product;
 }
 
+// Inlined, its addresses would be kept in registers from one group to the next: over 100 of them.
+template <class Stored, class T, int Width>
+__device__ __attribute__((noinline)) void load_tile(PointTile<T, Width>& tile,
+                                                    const PointRows<T>& source, TileSpan span,
+                                                    int64_t points) {
+  tile.template load<Stored>(source, span, points);
+}
+
 template <class T, class Stored, int Width>
 __global__ void __launch_bounds__(kTilePoints, 2)
     dot_corners(RepeatedGrid grid, Topology topology, Side<T> side, int64_t points,
-                PointRows<T> source, Table<T> table, WeightGradient<T> result,
-                const __grid_constant__ AxisScales<T> scales) {
+                const __grid_constant__ PointRows<T> source, Table<T> table,
+                WeightGradient<T> result, const __grid_constant__ AxisScales<T> scales) {
   __shared__ PointTile<T, Width> tile;
   TileSpan span(grid, points);
   const int dims = topology.dims;
@@ -74,7 +82,7 @@ __global__ void __launch_bounds__(kTilePoints, 2)
     gradient[corner] = 0;
   }
   for (int64_t group = 0; group < table.groups; ++group, span.batch += topology.items) {
-    tile.template load<Stored>(source, span, points);
+    load_tile<Stored>(tile, source, span, points);
     const T* values = table.values + group * (topology.vertices + 1) * Width;
     const T cotangent = add_group<T, Width>(point, tile.rows[threadIdx.x],
                                             reinterpret_cast<const Piece<T>*>(values),
