@@ -17,17 +17,11 @@ import os
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 
 import torchops
 
 CLASSES, FEATURES, ROWS = 10_007, 64, 512
-
-
-def sum_over_ranks(gradient: Tensor) -> Tensor:
-    total = gradient.clone()
-    dist.all_reduce(total)
-    return total
 
 
 def train(steps: int, device: torch.device) -> None:
@@ -44,10 +38,8 @@ def train(steps: int, device: torch.device) -> None:
         labels = torch.randint(CLASSES, (ROWS,))
         samples = prototypes[labels] + 0.3 * torch.randn(ROWS, FEATURES)
         hidden = body(samples.to(device))
-        # Each rank's classes give only their part of the gradient of the shared features.
-        hidden.register_hook(sum_over_ranks)
-        loss = torchops.vocab_parallel_cross_entropy(
-            hidden @ head.T, labels.to(device), z_loss=1e-4, inplace_backward=True
+        loss = torchops.linear_cross_entropy(
+            hidden, head, labels.to(device), z_loss=1e-4, group=dist.group.WORLD
         )
         optimizer.zero_grad()
         loss.backward()
@@ -57,7 +49,7 @@ def train(steps: int, device: torch.device) -> None:
 
     if rank == 0:
         print(
-            f"All-reduced a step: {5 * ROWS * 4 / 1024:.0f} KiB for the loss and "
+            f"Sent per step: {5 * ROWS * 4 / 1024:.0f} KiB for the loss and "
             f"{ROWS * FEATURES * 4 / 1024:.0f} KiB for the features' gradient. "
             f"The whole logits are {ROWS * CLASSES * 4 / 1024:.0f} KiB."
         )

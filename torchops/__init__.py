@@ -26,8 +26,10 @@ from torchops.logits._cross_entropy import (
     SoftmaxCrossEntropyFunction,
     cross_entropy,
 )
+from torchops.logits._kl_div import linear_kl_div
 from torchops.logits._linear_cross_entropy import LinearCrossEntropyLoss, linear_cross_entropy
 from torchops.logits._softmax import SoftmaxActivation, SoftmaxFunction, log_softmax, softmax
+from torchops.logits._token_scores import linear_token_scores
 from torchops.logits._vocab_parallel import vocab_parallel_cross_entropy
 
 __all__ = [
@@ -53,6 +55,8 @@ __all__ = [
     "gauss_transform",
     "info",
     "linear_cross_entropy",
+    "linear_kl_div",
+    "linear_token_scores",
     "log_softmax",
     "logits_from_labels",
     "mean_field",

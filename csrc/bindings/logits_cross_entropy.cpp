@@ -13,6 +13,15 @@ struct LossOptions : Named {
   double z_loss = next<double>();
   double softcap = next<double>();
   double logit_scale = next<double>();
+
+  void apply_to(CrossEntropy& problem) const {
+    require(reduction >= 0 && reduction <= 2, "unknown reduction");
+    problem.reduction = static_cast<Reduction>(reduction);
+    problem.label_smoothing = label_smoothing;
+    problem.z_loss = z_loss;
+    problem.softcap = softcap;
+    problem.logit_scale = logit_scale;
+  }
 };
 
 struct Problem : Named {
@@ -21,12 +30,6 @@ struct Problem : Named {
   OptionalTensor weight = next<OptionalTensor>();
   LossOptions options = next<LossOptions>();
 };
-
-bool holds_labels(const Tensor& target) {
-  const ScalarType type = target.scalar_type();
-  return type == ScalarType::Long || type == ScalarType::Int || type == ScalarType::Short ||
-         type == ScalarType::Byte;
-}
 
 // The arguments that forward and backward share, fitted to the kernels and kept alive for them.
 struct Operands {
@@ -50,10 +53,8 @@ struct Operands {
     const LossOptions& options = given.options;
     require_same_device(input, given.target);
     require(layout.geometry.classes > 0, "expected at least one class");
-    require(options.reduction >= 0 && options.reduction <= 2, "unknown reduction");
     if (holds_labels(target)) {
-      problem.labels = {target.const_data_ptr(), static_cast<int>(target.element_size()),
-                        options.ignore_index};
+      problem.labels = labels_of(target, options.ignore_index);
     } else {
       if (float_dtype(target) != float_dtype(input)) {
         target = converted(target, compute_type(input));
@@ -64,11 +65,14 @@ struct Operands {
     problem.geometry = layout.geometry;
     problem.input = source(input);
     problem.weight = pointer<const void>(weight);
-    problem.reduction = static_cast<Reduction>(options.reduction);
-    problem.label_smoothing = options.label_smoothing;
-    problem.z_loss = options.z_loss;
-    problem.softcap = options.softcap;
-    problem.logit_scale = options.logit_scale;
+    options.apply_to(problem);
+  }
+
+  void make_shard(const Tensor& all_classes) {
+    require_same_device(input, all_classes);
+    require(all_classes.scalar_type() == ScalarType::Long && all_classes.numel() == 1,
+            "expected one int64 for the number of classes");
+    problem.all_classes = pointer<const int64_t>(all_classes);
   }
 
   Tensor converted(const Tensor& full_size, ScalarType type) const {
@@ -84,9 +88,9 @@ struct Operands {
     return Arrangement::contiguous(sizes).fit(numbers);
   }
 
-  // Not `has_dense_target`: the labels of no rows have a null pointer too.
+  // Not `saves_pull`: the labels of no rows have a null pointer too.
   Shape statistics_sizes() const {
-    const bool dense = !holds_labels(target) || problem.label_smoothing != 0;
+    const bool dense = !holds_labels(target) || problem.label_smoothing != 0 || problem.is_shard();
     return {dense ? kPull + 1 : kPull, layout.geometry.rows()};
   }
 
@@ -113,12 +117,54 @@ std::tuple<Tensor, Tensor, Tensor> run_forward(Inputs& inputs) {
   return {Arrangement::contiguous(shape_of(loss)).fit(loss), statistics, divisor};
 }
 
+struct ShardInputs : Named {
+  Problem problem = next<Problem>();
+  Tensor all_classes = next<Tensor>();
+};
+
+Tensor run_shard(ShardInputs& inputs) {
+  Operands operands(inputs.problem, false);
+  operands.make_shard(inputs.all_classes);
+  const Tensor sums =
+      allocate({1, kShardSums, operands.layout.geometry.rows()}, compute_type(operands.input));
+  operands.problem.statistics = sums.mutable_data_ptr();
+  cross_entropy(operands.problem, Sink{});
+  return sums;
+}
+
+struct MergeInputs : Named {
+  Tensor sums = next<Tensor>();
+  LossOptions options = next<LossOptions>();
+  bool has_labels = next<bool>();
+};
+
+std::tuple<Tensor, Tensor, Tensor> run_merge(MergeInputs& inputs) {
+  const OnDeviceOf guard(inputs.sums);
+  const ScalarType type = compute_type(inputs.sums);
+  const Shape sizes = shape_of(inputs.sums);
+  require(sizes.size() == 3 && sizes[0] > 0 && sizes[1] == kShardSums &&
+              inputs.sums.scalar_type() == type,
+          "expected each rank's sums, in float32 or float64");
+  const Tensor sums = Arrangement::contiguous(sizes).fit(inputs.sums);
+  CrossEntropy problem{.geometry = {sizes[2], 1, 1}, .input = source(sums)};
+  inputs.options.apply_to(problem);
+  const Tensor loss =
+      allocate(problem.reduction == Reduction::kNone ? Shape{sizes[2]} : Shape{}, type);
+  const Tensor statistics = allocate({kPull + 1, sizes[2]}, type);
+  const Tensor divisor = allocate({}, type);
+  problem.statistics = statistics.mutable_data_ptr();
+  problem.divisor = divisor.mutable_data_ptr();
+  merge_shards(problem, sums.const_data_ptr(), sizes[0], inputs.has_labels, sink(loss));
+  return {loss, statistics, divisor};
+}
+
 struct BackwardInputs : Named {
   Problem problem = next<Problem>();
   Tensor statistics = next<Tensor>();
   Tensor divisor = next<Tensor>();
   Tensor upstream = next<Tensor>();
   bool for_target = next<bool>();
+  OptionalTensor all_classes = next<OptionalTensor>();
 };
 
 // Returns the gradient of the input, or with kInPlace writes it over the input and returns an
@@ -126,6 +172,7 @@ struct BackwardInputs : Named {
 template <bool kInPlace>
 std::tuple<Tensor, Tensor> run_backward(BackwardInputs& inputs) {
   Operands operands(inputs.problem, !kInPlace);
+  if (inputs.all_classes) operands.make_shard(*inputs.all_classes);
   Tensor& input = inputs.problem.input;
   const Tensor& target = inputs.problem.target;
   const bool for_target = inputs.for_target;
@@ -157,6 +204,8 @@ std::tuple<Tensor, Tensor> run_backward(BackwardInputs& inputs) {
 
 TORCHOPS_KERNELS(m) {
   m.impl("cross_entropy", boxed<run_forward>);
+  m.impl("cross_entropy_shard", boxed<run_shard>);
+  m.impl("cross_entropy_merge", boxed<run_merge>);
   m.impl("cross_entropy_backward", boxed<run_backward<false>>);
   m.impl("cross_entropy_backward_", boxed<run_backward<true>>);
 }

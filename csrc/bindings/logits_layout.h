@@ -149,6 +149,17 @@ inline Sink sink(const Tensor& tensor) {
   return {tensor.mutable_data_ptr(), float_dtype(tensor)};
 }
 
+inline bool holds_labels(const Tensor& target) {
+  const ScalarType type = target.scalar_type();
+  return type == ScalarType::Long || type == ScalarType::Int || type == ScalarType::Short ||
+         type == ScalarType::Byte;
+}
+
+inline Labels labels_of(const Tensor& dense, int64_t ignored) {
+  require(holds_labels(dense), "expected class indices");
+  return {dense.const_data_ptr(), static_cast<int>(dense.element_size()), ignored};
+}
+
 inline void require_same_device(const Tensor& first, const Tensor& other) {
   require(first.device() == other.device(), "all tensors must be on one device");
 }

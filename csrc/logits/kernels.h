@@ -91,6 +91,7 @@ struct Labels {
 };
 
 constexpr int kIgnored = -1;
+constexpr int kElsewhere = -2;  // In a shard: a label that counts, and is another rank's class.
 
 enum class Reduction { kNone, kMean, kSum };
 
@@ -110,13 +111,24 @@ struct CrossEntropy {
   void* statistics;  // (2 or 3, rows): a line for each Statistic
   void* divisor;     // One number: what a mean divides by.
 
+  // Only if the rows are one rank's shard of longer ones: the length of those. It stays on the
+  // device, so that the host need not wait to learn it.
+  const int64_t* all_classes = nullptr;
+
+  TORCHOPS_INLINE bool is_shard() const { return all_classes; }
+
   // Whether classes other than a row's label have a share in its target.
   TORCHOPS_INLINE bool has_dense_target() const { return !labels.data || label_smoothing != 0; }
 
+  TORCHOPS_INLINE bool saves_pull() const { return has_dense_target() || is_shard(); }
+
+  TORCHOPS_INLINE bool is_class(int64_t label) const {
+    return (label >= 0 && label < geometry.classes) || (is_shard() && label == kElsewhere);
+  }
+
   TORCHOPS_INLINE int label_or_ignored(int64_t row) const {
     const int64_t label = labels[row];
-    const bool counts = label != labels.ignored && label >= 0 && label < geometry.classes;
-    return counts ? static_cast<int>(label) : kIgnored;
+    return label != labels.ignored && is_class(label) ? static_cast<int>(label) : kIgnored;
   }
 };
 
@@ -124,9 +136,17 @@ struct CrossEntropy {
 // logits. A dense target adds its `pull` (loss.h), which would take a second pass to recompute.
 enum Statistic { kMaximum, kLogSum, kPull };
 
+// A shard's forward gives no loss. Its `statistics` are a line for each number of `RowSums`.
+constexpr int kShardSums = 5;
+
 // `loss` is one number, or one a row. A label out of range throws std::out_of_range on the CPU and
 // fails a device-side assertion on CUDA.
 void cross_entropy(const CrossEntropy& problem, Sink loss);
+
+// Finishes the loss from all the shards' sums, (ranks, kShardSums, rows). Of `problem`, which is no
+// shard, it reads the options and the number of rows, and fills the statistics and the divisor.
+void merge_shards(const CrossEntropy& problem, const void* sums, int ranks, bool has_labels,
+                  Sink loss);
 
 // `upstream` is shaped like the loss. The gradients have the types of what they belong to;
 // `grad_input` may be the input itself, and `grad_probabilities` may be null.

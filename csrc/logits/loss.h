@@ -57,6 +57,16 @@ struct RowSums {
     shares += share;
   }
 
+  // Takes in other classes of the same row.
+  TORCHOPS_INLINE void add(RowSums other) {
+    raise_max(larger(other.max, max));
+    other.raise_max(max);
+    exponentials += other.exponentials;
+    shortfall += other.shortfall;
+    shares += other.shares;
+    target_weight += other.target_weight;
+  }
+
   // Accounts for a label's own class, once `max` is final.
   template <class Loss>
   TORCHOPS_INLINE void add_label(const Loss& loss, V weight, V logit) {
@@ -64,6 +74,16 @@ struct RowSums {
     target_weight = weight;
   }
 };
+
+// A whole row's sums from its shards'. `at(line)` reads a line of (ranks * kShardSums, rows).
+template <class V, class Math, class At>
+TORCHOPS_INLINE RowSums<V, Math> merged_sums(int ranks, At at) {
+  RowSums<V, Math> sums{at(0)};
+  for (int64_t line = 0; line < int64_t{ranks} * kShardSums; line += kShardSums) {
+    sums.add({at(line), at(line + 1), at(line + 2), at(line + 3), at(line + 4)});
+  }
+  return sums;
+}
 
 // A row's terms in its gradient, which before the cap's slope is
 //   exp(z_c - max) * per_exponential - per_share * share_c - [c is the label] * at_label.
@@ -77,17 +97,14 @@ struct RowSlope {
   V at_label;
 };
 
+// Turns inputs into logits.
 template <class T, class Math>
-class Loss {
+class ScaleAndCap {
  public:
-  explicit Loss(const CrossEntropy& problem)
-      : scale_(problem.logit_scale),
-        cap_(problem.softcap),
-        inverse_cap_(problem.softcap == 0 ? 0 : 1 / problem.softcap),
-        kept_(1 - problem.label_smoothing),
-        uniform_(problem.label_smoothing / problem.geometry.classes),
-        z_loss_(problem.z_loss) {}
+  ScaleAndCap(double scale, double cap)
+      : scale_(scale), cap_(cap), inverse_cap_(cap == 0 ? 0 : 1 / cap) {}
 
+  TORCHOPS_INLINE T scale() const { return scale_; }
   TORCHOPS_INLINE bool is_capped() const { return cap_ != 0; }
 
   // Adding zero stops the product from fusing into a later subtraction, so that a logit rounds
@@ -111,6 +128,28 @@ class Loss {
   template <class V>
   TORCHOPS_INLINE V cap_slope(V logit) const {
     return ((cap_ - logit) * inverse_cap_) * ((cap_ + logit) * inverse_cap_);
+  }
+
+ private:
+  T scale_;
+  T cap_;
+  T inverse_cap_;
+};
+
+template <class T, class Math>
+class Loss : public ScaleAndCap<T, Math> {
+ public:
+  explicit Loss(const CrossEntropy& problem)
+      : ScaleAndCap<T, Math>(problem.logit_scale, problem.softcap),
+        kept_(1 - problem.label_smoothing),
+        uniform_(problem.label_smoothing / (problem.is_shard() ? 1 : problem.geometry.classes)),
+        z_loss_(problem.z_loss) {}
+
+  // Every kernel starts with this, as only the device knows over how many classes a shard smooths.
+  TORCHOPS_INLINE Loss on_device(const CrossEntropy& problem) const {
+    Loss loss = *this;
+    if (problem.is_shard()) loss.uniform_ /= static_cast<T>(*problem.all_classes);
+    return loss;
   }
 
   template <class W, class V>
@@ -138,7 +177,7 @@ class Loss {
   template <class V>
   TORCHOPS_INLINE RowSlope<V> row_slope(V upstream, V max, V log_sum, V pull,
                                         V label_weight) const {
-    const V per_share = upstream * scale_;
+    const V per_share = upstream * this->scale();
     const V per_exponential = per_share * pull * Math::exp(-log_sum);
     const V at_label = per_share * label_share(label_weight);
     return {upstream, max, log_sum, per_exponential, per_share, at_label};
@@ -157,9 +196,6 @@ class Loss {
     return z_loss_ == 0 ? V{} : (max + log_sum) * (max + log_sum) * z_loss_;
   }
 
-  T scale_;
-  T cap_;
-  T inverse_cap_;
   T kept_;
   T uniform_;
   T z_loss_;

@@ -34,6 +34,11 @@ def ignoring(labels):
     return labels.masked_fill(labels == 1, -100)
 
 
+def layer(tensor):
+    """Features, and a weight for five classes."""
+    return tensor.permute(0, 2, 3, 1), rows(tensor).narrow(0, 0, 5).tanh()
+
+
 def head():
     return torchops.LinearCrossEntropyLoss(3, 5, bias=True, reduction="none")
 
@@ -58,11 +63,13 @@ CALLS = {
         lambda s, i, y: mxnet.softmax_cross_entropy(rows(s), y.flatten().float())
     ],
     "linear_cross_entropy": [
-        lambda s, i, y: torchops.linear_cross_entropy(
-            s.permute(0, 2, 3, 1), rows(s).narrow(0, 0, 5).tanh(), ignoring(y), **OPTIONS
-        )
+        lambda s, i, y: torchops.linear_cross_entropy(*layer(s), ignoring(y), **OPTIONS)
     ],
     "LinearCrossEntropyLoss": [lambda m, s, i, y: m(s.permute(0, 2, 3, 1), y), head],
+    "linear_token_scores": [
+        lambda s, i, y: sum(torchops.linear_token_scores(*layer(s), ignoring(y), softcap=2.0))
+    ],
+    "linear_kl_div": [lambda s, i, y: torchops.linear_kl_div(*layer(s), *layer(i), mask=y != 1)],
     "scale_grad": [lambda s, i, y: torchops.scale_grad(s, -0.5).sin()],
     "ScaledCriterion": [
         lambda m, s, i, y: m(s.permute(0, 2, 3, 1), y),

@@ -5,6 +5,7 @@ from tests.autograd_case import Case
 
 LABELS = torch.tensor([2, 0, -100, 4])
 MASK = torch.tensor([[[0, 2], [255, 1]], [[1, 1], [2, 0]]], dtype=torch.uint8)
+TEACHER = [torch.arange(2.0 * rows).view(rows, 2).sin().bfloat16() for rows in (4, 5)]
 AS_TORCH_DOES = {"cpu": torch.bfloat16, "cuda": torch.float32}
 OPTIONS = {"label_smoothing": 0.1, "z_loss": 0.05, "softcap": 2.0, "logit_scale": 0.7}
 
@@ -65,6 +66,23 @@ def linear_tied(embedding):
     return torchops.linear_cross_entropy(embedding[1:].tanh(), embedding, labels, reduction="sum")
 
 
+def token_scores(input, linear_weight, linear_bias):
+    options = {"linear_bias": linear_bias, "softcap": 2.0, "logit_scale": 0.7, "chunk_size": 3}
+    labels = LABELS.view(2, 2).to(input.device)
+    scores = torchops.linear_token_scores(input, linear_weight, labels, **options)
+    return torch.stack(scores[:3]) + scores.argmax
+
+
+def distilled(input, linear_weight, **options):
+    teacher = [tensor.to(input) for tensor in TEACHER]
+    return torchops.linear_kl_div(input, linear_weight, *teacher, chunk_size=2, **options)
+
+
+def distilled_rows(input, linear_weight, linear_bias):
+    options = {"mask": (LABELS >= 0).to(input.device), "temperature": 1.5, "reduction": "none"}
+    return distilled(input, linear_weight, linear_bias=linear_bias, **options)
+
+
 CASES = [
     Case("softmax", lambda x: torchops.softmax(x, -1), lambda: (normal(3, 5),), AS_TORCH_DOES),
     Case(
@@ -109,4 +127,17 @@ CASES = [
         torch.float32,
     ),
     Case("linear_cross_entropy_tied", linear_tied, lambda: (normal(5, 3),), torch.float32),
+    Case(
+        "linear_token_scores",
+        token_scores,
+        lambda: (normal(2, 2, 3), normal(5, 3), normal(5)),
+        torch.float32,
+    ),
+    Case("linear_kl_div", distilled, lambda: (normal(4, 3), normal(5, 3)), torch.float32),
+    Case(
+        "linear_kl_div_rows",
+        distilled_rows,
+        lambda: (normal(4, 3), normal(5, 3), normal(5)),
+        torch.float32,
+    ),
 ]

@@ -15,6 +15,7 @@ from tests.logits.test_cross_entropy import (
     random_labels,
     random_probabilities,
 )
+from torchops import _native
 from torchops._harness.operator import OPERATORS
 
 LAYOUT = Layout("", (2, 5, 3, 4), classes_last)
@@ -23,8 +24,9 @@ LAYOUT = Layout("", (2, 5, 3, 4), classes_last)
 @contextlib.contextmanager
 def plain_kernels():
     with contextlib.ExitStack() as patches:
+        patches.enter_context(mock.patch.object(_native, "serves", return_value=False))
         for name, operator in OPERATORS.items():
-            if name.startswith(("softmax", "cross_entropy")):
+            if name.startswith(("softmax", "cross_entropy", "shard_", "token_scores_", "kl_div_")):
                 patches.enter_context(
                     mock.patch.object(operator, "overload", operator._run_reference)
                 )

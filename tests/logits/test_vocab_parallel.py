@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch.testing import assert_close
 import torchops
 from tests.logits import oracle
 from tests.logits.test_plain_kernels import plain_kernels
+from torchops.logits import _ranks
 
 SHARDS = [(4, 7), (1, 9, 1), (0, 11), (6, 0, 5)]
 EVERY_OPTION = {"label_smoothing": 0.2, "z_loss": 0.1, "softcap": 3.0, "logit_scale": 1.7}
@@ -112,7 +114,9 @@ def test_hard_cases(sharded, name, plain):
     assert_close((value, -gradients[0]), (loss.float(), gradient.float()), equal_nan=True)
 
 
-def call(rank, changes_of_rank_1, changes_of_all):
+def call(rank, changes_of_rank_1, changes_of_all, is_first=False):
+    if is_first:
+        _ranks._agreed_devices.clear()
     arguments = {"input": torch.zeros(2, 2 + rank), "target": torch.tensor([0, 8])}
     changes = changes_of_all | (changes_of_rank_1 if rank == 1 else {})
     return torchops.vocab_parallel_cross_entropy(**arguments | changes)
@@ -139,9 +143,11 @@ def call(rank, changes_of_rank_1, changes_of_all):
         ({}, {"weight": torch.ones(9, requires_grad=True)}, ValueError, "no gradient"),
     ],
 )
-def test_a_mistake_raises_on_every_rank(ranks_of_size, of_rank_1, of_all, error, message):
+@pytest.mark.parametrize("is_first", [True, False], ids=["first call", "later call"])
+def test_a_mistake_raises_on_every_rank(ranks_of_size, of_rank_1, of_all, error, message, is_first):
     ranks = ranks_of_size(3)
-    for result in ranks.attempt(call, of_rank_1, of_all):
+    ranks.run(call, {}, {})
+    for result in ranks.attempt(call, of_rank_1, of_all, is_first):
         assert isinstance(result, Exception)
         with pytest.raises(error, match=message):
             raise result
@@ -164,24 +170,40 @@ def test_a_subgroup_and_sharded_weights(ranks_of_size):
     assert "includes this process" in str(outsider)
 
 
-def numbers_sent(rank, rows, classes):
-    logits, sent = torch.randn(rows, classes, requires_grad=True), []
+class Calls(torch.utils._python_dispatch.TorchDispatchMode):
+    """The operators, the numbers sent, and any reading of a tensor by the host."""
 
-    class Listener(torch.utils._python_dispatch.TorchDispatchMode):
-        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-            if operator.namespace == "c10d":
-                tensors = args[1] if "gather" in operator.name() else args[0]
-                sent.extend(tensor.numel() for tensor in tensors)
-            return operator(*args, **(kwargs or {}))
+    def __enter__(self):
+        self.names, self.sent = [], 0
+        self.reading = mock.patch.object(torch.Tensor, "tolist", side_effect=AssertionError)
+        self.reading.start()
+        return super().__enter__()
 
-    with Listener():
-        labels = torch.zeros(rows, dtype=torch.long)
-        torchops.vocab_parallel_cross_entropy(logits, labels, **EVERY_OPTION).backward()
-    return sum(sent)
+    def __exit__(self, *details):
+        self.reading.stop()
+        assert "aten::_local_scalar_dense" not in self.names
+        return super().__exit__(*details)
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator is not torch.ops.aten.detach.default:
+            self.names.append(operator.name())
+        if operator.namespace == "c10d":
+            self.sent += (args[1] if "gather" in operator.name() else args[0][0]).numel()
+        return operator(*args, **(kwargs or {}))
 
 
-def test_five_numbers_a_row_cross_the_wire(ranks_of_size):
-    assert ranks_of_size(2).run(numbers_sent, 100, 3000) == [5 * 100 + 7] * 2
+def calls_of_a_later_step(rank, rows, classes):
+    torchops.vocab_parallel_cross_entropy(torch.zeros(2, 3), torch.tensor([0, 1]))
+    logits = torch.randn(rows, classes + rank, requires_grad=True)
+    labels, one = torch.zeros(rows, dtype=torch.long), torch.ones(())
+    with Calls() as calls:
+        loss = torchops.vocab_parallel_cross_entropy(logits, labels, **EVERY_OPTION)
+        torch.autograd.grad(loss, logits, one)
+    return len(calls.names), calls.sent
+
+
+def test_a_step_is_nine_calls_with_no_wait_and_five_numbers_a_row(ranks_of_size):
+    assert ranks_of_size(2).run(calls_of_a_later_step, 100, 3000) == [(9, 5 * 100 + 135)] * 2
 
 
 def memory_reused(rank, inplace):

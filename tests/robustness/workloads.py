@@ -14,6 +14,7 @@ class Workloads:
         *("window", "smooth_lattice", "transform", "upsample"),
         *("fused_crf", "trained_crf", "crf_loss"),
         *("softmax_rows", "softmax_planes", "loss_rows", "loss_planes", "strided_loss"),
+        *("token_scores", "divergence"),
     )
 
     def __init__(self, seed=0, side=72, device="cpu", backward=True):
@@ -95,6 +96,15 @@ class Workloads:
 
     def strided_loss(self):
         return self._loss(with_gaps(self.planes), self.planes.half().mT)
+
+    def token_scores(self):
+        # With one feature, torch's products have no sum whose order could depend on the threads.
+        layer = (self.rows[:, :1], self.rows[:1].T)
+        return list(torchops.linear_token_scores(*layer, self.row_labels))
+
+    def divergence(self):
+        layers = (self.rows[:, :1], self.rows[:1].T, self.rows[:, 1:2], self.rows[1:2].T)
+        return [torchops.linear_kl_div(*layers, reduction="none")]
 
     def _bilateral(self, method):
         def call(data, guide, sigmas):

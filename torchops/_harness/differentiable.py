@@ -22,7 +22,7 @@ class Differentiable(Operator):
     - `backward(saved, upstream, wanted)`: the gradients, in steps that can be differentiated.
     - `fused_backward(saved, upstream, wanted, may_overwrite)`: the same by kernels, or None.
     - `tangent(saved, *tangents)`: the forward rule.
-    - `composite(inputs)`: the first output in torch's operators, for ONNX or a missing `tangent`.
+    - `composite(inputs)`: the first outputs in torch's operators, for ONNX or a missing `tangent`.
     - `forward(inputs)`, in place of `reference` and `shapes`: the outputs of other Operators.
     """
 
@@ -99,7 +99,8 @@ class Differentiable(Operator):
         result = self.composite(self.layout.unflatten(flat))
         if self.output_layout is None:
             return result
-        return result, *[torch.empty(0) for _ in self.output_layout.paths[1:]]
+        given = (result,) if isinstance(result, Tensor) else result
+        return *given, *[torch.empty(0) for _ in self.output_layout.paths[len(given) :]]
 
     def _run_autograd(self, *flat: Any) -> Any:
         """The operator's autograd kernel, which exported programs and traces reach."""

@@ -30,6 +30,28 @@ def bad_label(label: int, classes: int, ignore_index: int) -> IndexError:
     )
 
 
+def check_labels(target: Tensor, classes: int, ignore_index: int) -> None:
+    """It waits for the device."""
+    labels = target.long()
+    bad = labels[(labels != ignore_index) & ((labels < 0) | (labels >= classes))]
+    if bad.numel():
+        raise bad_label(int(bad[0]), classes, ignore_index)
+
+
+def looked_up(target: Tensor, classes: int, ignore_index: int) -> Tensor:
+    """The labels, through a lookup, so that any runtime refuses one that is out of range."""
+    labels = target.long()
+    counted = labels != ignore_index
+    places = labels.where(labels >= 0, torch.iinfo(torch.int32).max).where(counted, 0)
+    return torch.arange(classes, device=target.device)[places].where(counted, labels)
+
+
+def mean_divisor(target: Tensor, weight: Tensor | None, ignore_index: int, rows: int) -> Tensor:
+    if target.is_floating_point():
+        return target.new_full((), rows, dtype=torch.int64)
+    return label_weights(target, weight, ignore_index).sum()
+
+
 def label_weights(labels: Tensor, weight: Tensor | None, ignore_index: int) -> Tensor:
     """What each label adds to the divisor of a mean."""
     labels = labels.long()

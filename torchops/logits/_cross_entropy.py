@@ -1,5 +1,6 @@
 """cross_entropy, and its Function and Module."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from torchops._harness import PublicFunction, memory, modes
 from torchops._harness.subclasses import call_on_subclasses, has_subclass
 from torchops._numerics import compute_dtype
 from torchops.logits import _loss_operator
-from torchops.logits._conventions import HALF_DTYPES, cast_for_result, class_axis
+from torchops.logits._conventions import HALF_DTYPES, cast_for_result, class_axis, result_dtype
 from torchops.logits._loss_checks import (
     are_rows_and_labels,
     check_ignore_index,
@@ -20,7 +21,9 @@ from torchops.logits._loss_checks import (
 )
 from torchops.logits._loss_module import LossModule
 from torchops.logits._loss_operator import CrossEntropy, Problem
-from torchops.logits._options import LossOptions, checked_options
+from torchops.logits._mesh import Spread, has_dtensor
+from torchops.logits._options import LossOptions, checked_options, summed
+from torchops.logits._sharded import refuse_export, sharded_loss
 
 
 def cross_entropy(
@@ -40,7 +43,7 @@ def cross_entropy(
     """A fused drop-in for :func:`torch.nn.functional.cross_entropy`.
 
     Forward reads the logits once and keeps a few numbers a row; backward reads them once more and
-    writes the gradient.
+    writes the gradient. DTensors may be sharded over rows or classes, and give a DTensor.
 
     Args:
         input: logits ``(C,)``, ``(N, C)`` or ``(N, C, *S)``; float32, float64, float16 or bfloat16.
@@ -95,9 +98,28 @@ def cross_entropy(
         weight = weight.to(compute_dtype(input))
 
     problem = Problem(input, target, weight, options)
+    if has_dtensor(input, target, weight):
+        return _on_mesh(problem).to(result_dtype(input, widen))
     if inplace_backward and memory.may_overwrite_in_backward(input, target, weight):
         return _loss_operator.overwriting_cross_entropy(problem, widen)
     return _loss_operator.cross_entropy(problem, widen)
+
+
+def _on_mesh(problem: Problem) -> Tensor:
+    input, target, weight, options = problem
+    axis = class_axis(input)
+    spread = Spread(problem[:3], rows=(input, axis), classes=(input, axis))
+    target = spread.local_target(target, axis, input.shape[axis], options.ignore_index)
+    input, weight = spread.local(input, True, axis), spread.local(weight, False)
+    if not spread.splits_classes:
+        loss = _loss_operator.cross_entropy(Problem(input, target, weight, summed(options)), True)
+    else:
+        refuse_export("cross_entropy with sharded classes")
+        last = target.movedim(axis, -1) if target.is_floating_point() else target
+        own = Problem(input.movedim(axis, -1), last, weight, summed(options))
+        loss = modes.uncompiled(sharded_loss)(own, spread.group)
+    rows = math.prod(input.shape[:axis] + input.shape[axis + 1 :])
+    return spread.loss(loss, target, weight, options, rows)
 
 
 def _is_one_label_in_a_list(input: object, target: object) -> bool:

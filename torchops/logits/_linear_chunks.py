@@ -1,13 +1,14 @@
-"""The output layer and its loss, a chunk of rows at a time.
+"""An output layer that is run a chunk of rows at a time.
 
-One buffer holds a chunk's logits. The fused kernels read it for the loss and then write the logits'
-gradient over it, which two more products carry to the input and the weight.
+One buffer holds a chunk's logits. A kernel reads it and then writes the logits' gradient over it,
+which two more products carry to the input and the weight.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from torchops._numerics import compute_dtype
@@ -17,50 +18,32 @@ from torchops.logits._linear_products import (
     weight_gradient,
     write_logits,
 )
-from torchops.logits._loss_operator import (
-    BackwardInputs,
-    CrossEntropy,
-    Problem,
-    cross_entropy,
-    loss_gradients,
-)
-from torchops.logits._options import NONE, LossOptions
-from torchops.logits._reference import CrossEntropyTerms
 
 # Below these, reading the weight again for each chunk and the calls themselves begin to cost.
 _LEAST_CHUNK_ROWS = 128
 _LEAST_CHUNK_BYTES = 4 << 20
 # For the logits' largest gradient in float16: high enough for probabilities down to 1e-10 to count,
-# with room left for a z-loss.
+# with room left for a z-loss or an entropy.
 _FLOAT16_PEAK = 256
 
 Rows = slice | Tensor
 
 
-class Operands(NamedTuple):
+class Layer(NamedTuple):
     input: Tensor  # (N, H)
     linear_weight: Tensor  # (V, H)
     linear_bias: Tensor | None  # (V,)
-    target: Tensor  # (N,) or (N, V)
-    weight: Tensor | None  # (V,)
+    dtype: torch.dtype  # of the products
 
 
 class Wanted(NamedTuple):
-    """Which of the operands' gradients."""
+    """Which gradients. Only cross-entropy has the last two."""
 
-    for_input: bool
-    for_linear_weight: bool
-    for_linear_bias: bool
-    for_target: bool
-    for_weight: bool
-
-
-class LinearProblem(NamedTuple):
-    operands: Operands
-    options: LossOptions
-    dtype: torch.dtype  # of the products
-    chunk_size: int | None
-    wanted: Wanted
+    for_input: bool = False
+    for_linear_weight: bool = False
+    for_linear_bias: bool = False
+    for_target: bool = False
+    for_weight: bool = False
 
 
 class Gradients(NamedTuple):
@@ -73,83 +56,112 @@ class Gradients(NamedTuple):
     of_weight: Tensor
 
 
-def allocate_gradients(problem: LinearProblem) -> Gradients:
-    input, pairs = problem.operands.input, zip(problem.operands, problem.wanted, strict=True)
-    shapes = [operand.shape if want and operand is not None else (0,) for operand, want in pairs]
-    return Gradients(*[input.new_empty(shape, dtype=compute_dtype(input)) for shape in shapes])
+def allocate_gradients(
+    layer: Layer, wanted: Wanted, others: Sequence[Tensor | None] = (None, None)
+) -> Gradients:
+    pairs = zip((*layer[:3], *others), wanted, strict=True)
+    shapes = [tensor.shape if want and tensor is not None else (0,) for tensor, want in pairs]
+    dtype = compute_dtype(layer.input)
+    return Gradients(*[layer.input.new_empty(shape, dtype=dtype) for shape in shapes])
 
 
-def losses_and_gradients(problem: LinearProblem, upstream: Tensor) -> tuple[Tensor, Gradients]:
-    """Each row's loss, and the gradients of their sum times `upstream`, (N,)."""
-    operands, options, dtype, chunk_size, wanted = problem
-    input, linear_weight, linear_bias, target, weight = operands
-    for_input, for_linear_weight, for_bias, for_target, for_weight = wanted
-    options = options._replace(reduction=NONE)
-    linear_weight = linear_weight.to(dtype)
+def all_logits(layer: Layer, counted: Tensor | None) -> Tensor:
+    """What the chunks add up to, in operators that have every derivative."""
+    input, linear_weight, linear_bias, dtype = layer
+    input = input if counted is None else input.where(counted.unsqueeze(1), 0)
     linear_bias = None if linear_bias is None else linear_bias.to(dtype)
-    chunk_size = min(chunk_size or _default_chunk_size(linear_weight), max(len(input), 1))
-    buffer = empty_logits(chunk_size, linear_weight)
-    losses = input.new_zeros(len(input), dtype=compute_dtype(input))
-    gradients = allocate_gradients(problem)
-    grad_input, grad_linear_weight, grad_bias, grad_target, grad_weight = gradients
-    for gradient in (grad_input, grad_bias, grad_target, grad_weight):
-        gradient.zero_()
-    is_written = _zeroes_first(grad_linear_weight)  # Otherwise the first chunk writes it.
-    if is_written:
-        grad_linear_weight.zero_()
-    unit = _float16_unit(operands, options, upstream) if dtype == torch.float16 else None
-    upstream = upstream if unit is None else upstream / unit
-
-    for rows, features in _chunks(input, target, options.ignore_index, chunk_size):
-        features = features.to(dtype)
-        logits = buffer[: len(features)]
-        write_logits(logits, features, linear_weight, linear_bias)
-        chunk = Problem(logits, target[rows], weight, options)
-        losses[rows], statistics, divisor = cross_entropy.compute(CrossEntropy.Inputs(chunk, True))
-        if not any(wanted):
-            continue
-
-        if for_weight:
-            grad_weight += CrossEntropyTerms(*chunk).weight_gradient(upstream[rows])
-        backward = BackwardInputs(chunk, statistics, divisor, upstream[rows], for_target)
-        of_target = loss_gradients(backward, overwrite=True).of_target
-        if for_target:
-            grad_target[rows] = of_target
-        if for_input:
-            grad_input[rows] = features_gradient(logits, linear_weight)
-        if for_linear_weight:
-            weight_gradient(grad_linear_weight, logits, features, adds=is_written)
-            is_written = True
-        if for_bias:
-            ones = features.new_ones(len(features), 1)
-            weight_gradient(grad_bias.unsqueeze(1), logits, ones, adds=True)
-    if not is_written:
-        grad_linear_weight.zero_()
-    return losses, gradients if unit is None else Gradients(*[g.mul_(unit) for g in gradients])
+    return F.linear(input.to(dtype), linear_weight.to(dtype), linear_bias)
 
 
-def _default_chunk_size(linear_weight: Tensor) -> int:
+def default_chunk_size(features: int, dtype: torch.dtype, classes: int | None) -> int:
     """Rows whose logits take half the memory of the weight's float32 gradient."""
-    classes, features = linear_weight.shape
-    item = linear_weight.element_size()
-    return max(2 * features // item, _LEAST_CHUNK_ROWS, _LEAST_CHUNK_BYTES // (classes * item))
+    rows = max(2 * features // dtype.itemsize, _LEAST_CHUNK_ROWS)
+    return max(rows, _LEAST_CHUNK_BYTES // (classes * dtype.itemsize)) if classes else rows
 
 
-def _float16_unit(operands: Operands, options: LossOptions, upstream: Tensor) -> Tensor:
-    """What to divide `upstream` by, so that the logits' gradient suits float16's range."""
-    _, linear_weight, _, target, weight = operands
-    if target.is_floating_point():
-        upstream = upstream * target.sum(1, dtype=upstream.dtype)
-    else:
-        upstream = upstream.where(target.long() != options.ignore_index, 0)
-    unit = _largest(upstream) * abs(options.logit_scale) / _FLOAT16_PEAK
-    unit = unit if weight is None else unit * _largest(weight)
-    # The product with the weight is in float16 too.
-    unit = unit * _largest(linear_weight).clamp(min=1)
-    return unit.where(unit > 0, 1)
+class Chunks:
+    """Each chunk's rows. What a row holds that is not `counted`, NaN too, is left out."""
+
+    def __init__(self, layer: Layer, size: int | None, counted: Tensor | None) -> None:
+        classes, features = layer.linear_weight.shape
+        self._rows = len(layer.input)
+        size = size or default_chunk_size(features, layer.dtype, classes)
+        self.size = min(size, max(self._rows, 1))
+        skips = counted is not None and _can_count_without_waiting(counted)
+        self._counted_rows = counted.nonzero().squeeze(1) if counted is not None and skips else None
+        self._mask = None if skips else counted
+
+    def __iter__(self) -> Iterator[Rows]:
+        indices = self._counted_rows
+        for start in range(0, self._rows if indices is None else len(indices), self.size):
+            rows = slice(start, start + self.size)
+            yield rows if indices is None else indices[rows]
+
+    def features(self, input: Tensor, rows: Rows) -> Tensor:
+        return input[rows] if self._mask is None else input[rows].where(self._mask[rows, None], 0)
 
 
-def _largest(values: Tensor) -> Tensor:
+class ChunkedLayer:
+    """For each chunk: take `logits`, write their gradient over them, and call `pull_back`."""
+
+    def __init__(
+        self,
+        layer: Layer,
+        chunks: Chunks,
+        wanted: Wanted,
+        others: Sequence[Tensor | None] = (None, None),
+    ) -> None:
+        self._input, self._chunks, self._wanted = layer.input, chunks, wanted
+        self._weight = layer.linear_weight.to(layer.dtype)
+        self._bias = None if layer.linear_bias is None else layer.linear_bias.to(layer.dtype)
+        self._buffer = empty_logits(chunks.size, self._weight)
+        self._unit: Tensor | None = None
+        self.gradients = allocate_gradients(layer, wanted, others)
+        of_weight = self.gradients.of_linear_weight
+        self._is_written = _zeroes_first(of_weight)  # Otherwise the first chunk writes it.
+        for gradient in self.gradients:
+            if gradient is not of_weight or self._is_written:
+                gradient.zero_()
+
+    @property
+    def has_narrow_range(self) -> bool:
+        return self._weight.dtype == torch.float16 and any(self._wanted)
+
+    def fit_range(self, upstream: Tensor, steepest: Tensor) -> Tensor:
+        """Scales `upstream` into float16's range, given a bound on the logits' gradient."""
+        # The product with the weight is in float16 too.
+        unit = steepest / _FLOAT16_PEAK * largest(self._weight).clamp(min=1)
+        self._unit = unit.where(unit > 0, 1)
+        return upstream / self._unit
+
+    def logits(self, rows: Rows) -> Tensor:
+        self._features = self._chunks.features(self._input, rows).to(self._weight.dtype)
+        logits = self._buffer[: len(self._features)]
+        write_logits(logits, self._features, self._weight, self._bias)
+        return logits
+
+    def pull_back(self, rows: Rows) -> None:
+        features, gradients = self._features, self.gradients
+        of_logits = self._buffer[: len(features)]
+        if self._wanted.for_input:
+            gradients.of_input[rows] = features_gradient(of_logits, self._weight)
+        if self._wanted.for_linear_weight:
+            weight_gradient(gradients.of_linear_weight, of_logits, features, self._is_written)
+            self._is_written = True
+        if self._wanted.for_linear_bias:
+            ones = features.new_ones(len(features), 1)
+            weight_gradient(gradients.of_linear_bias.unsqueeze(1), of_logits, ones, adds=True)
+
+    def finish(self) -> Gradients:
+        if not self._is_written:
+            self.gradients.of_linear_weight.zero_()
+        if self._unit is not None:
+            for gradient in self.gradients:
+                gradient.mul_(self._unit)
+        return self.gradients
+
+
+def largest(values: Tensor) -> Tensor:
     """The largest magnitude; 1 if there is none, or it is not finite."""
     if values.numel() == 0:
         return values.new_ones(())
@@ -162,20 +174,5 @@ def _zeroes_first(gradient: Tensor) -> bool:
     return gradient.is_cpu
 
 
-def _can_count_without_waiting(target: Tensor) -> bool:
-    return target.is_cpu
-
-
-def _chunks(
-    input: Tensor, target: Tensor, ignore_index: int, size: int
-) -> Iterator[tuple[Rows, Tensor]]:
-    """Each chunk's rows and their features. What an ignored row holds, NaN too, is left out."""
-    counted = None if target.is_floating_point() else target.long() != ignore_index
-    if counted is not None and _can_count_without_waiting(target):
-        indices = counted.nonzero().squeeze(1)
-        for start in range(0, len(indices), size):
-            yield indices[start : start + size], input[indices[start : start + size]]
-        return
-    for start in range(0, len(input), size):
-        rows = slice(start, start + size)
-        yield rows, input[rows] if counted is None else input[rows].where(counted[rows, None], 0)
+def _can_count_without_waiting(counted: Tensor) -> bool:
+    return counted.is_cpu

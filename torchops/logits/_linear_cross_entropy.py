@@ -1,26 +1,31 @@
 """linear_cross_entropy and its Module."""
 
 import math
-import sys
 import warnings
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
-from torchops._checks import check_count, check_device, check_flag, check_tensor
+from torchops._checks import check_count, check_flag, check_tensor
 from torchops._harness import modes, private
-from torchops._harness.subclasses import call_on_subclasses, has_subclass, is_plain_tensor
+from torchops._harness.subclasses import call_on_subclasses, has_subclass
 from torchops._numerics import compute_dtype, divide_or_zero
-from torchops.logits._conventions import label_weights
+from torchops.logits._conventions import mean_divisor
 from torchops.logits._cross_entropy import cross_entropy
-from torchops.logits._linear_chunks import Operands, Wanted
-from torchops.logits._linear_operator import linear_loss
+from torchops.logits._linear_checks import checked_chunk_size, checked_layer, in_rows, in_shape
+from torchops.logits._linear_chunks import Layer
+from torchops.logits._linear_loss_operator import linear_loss
+from torchops.logits._linear_operator import wanted_in_forward
 from torchops.logits._loss_checks import check_ignore_index, check_target, check_weight
 from torchops.logits._loss_module import LossModule
-from torchops.logits._options import MEAN, NONE, SUM, LossOptions, checked_options
+from torchops.logits._mesh import Spread, has_dtensor, refuse_dtensors
+from torchops.logits._options import MEAN, NONE, LossOptions, checked_options, summed
+from torchops.logits._plain_linear import plain_parameters
+from torchops.logits._ranks import Ranks
+from torchops.logits._sharded import refuse_export, sharded_linear_loss
 
-_LINEAR_FORWARD = nn.Linear.forward  # kept, since some libraries patch the class
 _HOLDS_ALL_LOGITS = (
     "LinearCrossEntropyLoss cannot fuse a `linear` that has hooks, a forward of its own or a "
     "special kind of weight, so it calls that layer and holds all the logits in memory"
@@ -41,6 +46,7 @@ def linear_cross_entropy(
     softcap: float | None = None,
     logit_scale: float = 1.0,
     chunk_size: int | None = None,
+    group: "dist.ProcessGroup | None" = None,
 ) -> Tensor:
     """:func:`cross_entropy` of ``F.linear(input, linear_weight, linear_bias)``, a chunk of rows at
     a time, so that the full logits never exist.
@@ -57,6 +63,10 @@ def linear_cross_entropy(
         weight: ``(V,)``, a factor for each class. It and the options from ``ignore_index`` to
             ``logit_scale`` are those of :func:`cross_entropy`.
         chunk_size: rows at a time. By default their logits take about ``2 * V * H`` bytes.
+        group: a process group, such as ``dist.group.WORLD``, over which the classes are spread.
+            ``linear_weight`` and ``linear_bias`` are then this rank's classes, and the rest is as
+            in :func:`vocab_parallel_cross_entropy`. The input's gradient comes back summed over
+            the ranks. DTensors need no group: they may be sharded over rows, classes or both.
 
     Returns:
         One number, or ``(...)`` for ``"none"``. It is float32, or float64 for a float64 input.
@@ -73,92 +83,70 @@ def linear_cross_entropy(
     """
     if has_subclass(input, linear_weight, target, linear_bias, weight):
         return call_on_subclasses(linear_cross_entropy, locals())
-    options = checked_options(
-        ignore_index, reduction, label_smoothing, z_loss, softcap, logit_scale
-    )
-    chunk_size = _checked_chunk_size(chunk_size)
-    dtype = _check_layer(input, linear_weight, linear_bias)
-    row_shape, (classes, features) = input.shape[:-1], linear_weight.shape
-    check_target(target, input, row_shape, (*row_shape, classes))
-    check_ignore_index(options.ignore_index, target)
+    settings = (ignore_index, reduction, label_smoothing, z_loss, softcap, logit_scale)
+    tensors = (input, linear_weight, linear_bias, target, weight)
+    if group is not None:
+        refuse_export("linear_cross_entropy with a group")
+        sharded: Tensor = modes.uncompiled(_in_group)(tensors, settings, chunk_size, group)
+        return sharded
+    layer, options, chunk_size = _checked(tensors, settings, chunk_size, is_shard=False)
     if weight is not None:
-        check_weight(weight, input, classes)
+        check_weight(weight, input, linear_weight.shape[0])
         weight = weight.to(compute_dtype(input))
+    if has_dtensor(*tensors):
+        return _on_mesh(layer, target, weight, options, chunk_size)
+    loss = _rows_or_sum(layer, target, weight, summed(options), chunk_size)
+    if options.reduction != MEAN:
+        return loss
+    divisor = mean_divisor(target, weight, options.ignore_index, math.prod(input.shape[:-1]))
+    return divide_or_zero(loss, divisor.to(loss.dtype))
 
-    rows = math.prod(row_shape)
-    target = target.reshape(rows, *target.shape[len(row_shape) :])
-    operands = Operands(input.reshape(rows, features), linear_weight, linear_bias, target, weight)
-    if options.reduction == NONE:
-        loss = _in_shape(_rows_or_sum(operands, options, dtype, chunk_size), row_shape)
-    else:
-        loss = _rows_or_sum(operands, options._replace(reduction=SUM), dtype, chunk_size)
-    if options.reduction == MEAN:
-        loss = _mean(loss, target, weight, options.ignore_index)
-    return loss
+
+def _checked(
+    tensors: tuple[Any, ...], settings: tuple[Any, ...], chunk_size: int | None, is_shard: bool
+) -> tuple[Layer, LossOptions, int | None]:
+    input, linear_weight, linear_bias, target, _ = tensors
+    options, chunk_size = checked_options(*settings), checked_chunk_size(chunk_size)
+    layer = checked_layer(input, linear_weight, linear_bias, is_shard=is_shard)
+    check_target(target, input, input.shape[:-1], (*input.shape[:-1], linear_weight.shape[0]))
+    check_ignore_index(options.ignore_index, target)
+    return layer, options, chunk_size
 
 
 def _rows_or_sum(
-    operands: Operands, options: LossOptions, dtype: torch.dtype, chunk_size: int | None
+    layer: Layer, target: Tensor, weight: Tensor | None, options: LossOptions, size: int | None
 ) -> Tensor:
-    wanted = [options.reduction == SUM and modes.prepares_backward(tensor) for tensor in operands]
-    return linear_loss(operands, options, dtype, chunk_size, Wanted(*wanted))
+    row_shape, layer = layer.input.shape[:-1], in_rows(layer)
+    target = target.reshape(math.prod(row_shape), *target.shape[len(row_shape) :])
+    wanted = wanted_in_forward(options.reduction != NONE, *layer[:3], target, weight)
+    loss = linear_loss(layer, target, weight, options, size, wanted)
+    return in_shape(loss, row_shape) if options.reduction == NONE else loss
 
 
-def _in_shape(losses: Tensor, row_shape: torch.Size) -> Tensor:
-    # FSDP loses its hook on a view that is changed in place.
-    return losses.view(row_shape).clone()
+def _in_group(
+    tensors: tuple[Any, ...], settings: tuple[Any, ...], size: int | None, group: Any
+) -> Tensor:
+    input, *_, target, weight = tensors
+    with Ranks(group, input).sharing_mistakes():
+        refuse_dtensors("linear_cross_entropy", *tensors)
+        layer, options, size = _checked(tensors, settings, size, is_shard=True)
+    return sharded_linear_loss(layer, target, weight, options, size, group)
 
 
-def _mean(total: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int) -> Tensor:
-    if target.is_floating_point():
-        return divide_or_zero(total, total.new_full((), target.shape[0]))
-    divisor = label_weights(target, weight, ignore_index).sum()
-    return divide_or_zero(total, divisor.to(total.dtype))
-
-
-def _checked_chunk_size(chunk_size: int | None) -> int | None:
-    return (
-        None if chunk_size is None else min(check_count("chunk_size", chunk_size, 1), sys.maxsize)
-    )
-
-
-def _product_dtype(tensor: Tensor) -> torch.dtype:
-    if modes.autocasts(tensor) and tensor.dtype != torch.float64:
-        return torch.get_autocast_dtype(tensor.device.type)
-    return tensor.dtype
-
-
-def _check_layer(input: Tensor, linear_weight: Tensor, linear_bias: Tensor | None) -> torch.dtype:
-    """Returns the dtype that `F.linear` would work in."""
-    check_tensor("input", input)
-    parameters = {"linear_weight": linear_weight}
-    if linear_bias is not None:
-        parameters["linear_bias"] = linear_bias
-    for name, tensor in parameters.items():
-        check_tensor(name, tensor)
-        check_device(name, tensor, "input", input.device)
-        if _product_dtype(tensor) != _product_dtype(input):
-            raise TypeError(f"{name} must have input's dtype, {input.dtype}, got {tensor.dtype}")
-    shape = linear_weight.shape
-    if input.dim() == 0 or len(shape) != 2 or shape[0] == 0 or shape[1] != input.shape[-1]:
-        raise ValueError(
-            "input must have shape (..., H) and linear_weight (V, H) with V > 0, got "
-            f"{tuple(input.shape)} and {tuple(shape)}"
-        )
-    if linear_bias is not None and linear_bias.shape != shape[:1]:
-        raise ValueError(
-            f"linear_bias must have shape ({shape[0]},), got {tuple(linear_bias.shape)}"
-        )
-    return _product_dtype(input)
-
-
-def _is_plain_linear(layer: nn.Module) -> bool:
-    """Whether calling it is `F.linear` of its `weight` and `bias`, and nothing else."""
-    kind = type(layer)
-    if not issubclass(kind, nn.Linear):
-        return False
-    is_inherited = kind.forward is _LINEAR_FORWARD and kind.__call__ is nn.Module.__call__
-    return is_inherited and private.calls_only_forward((layer,))
+def _on_mesh(
+    layer: Layer, target: Tensor, weight: Tensor | None, options: LossOptions, size: int | None
+) -> Tensor:
+    input, linear_weight, last = layer.input, layer.linear_weight, layer.input.dim() - 1
+    spread = Spread((*layer[:3], target, weight), rows=(input, last), classes=(linear_weight, 0))
+    target = spread.local_target(target, last, linear_weight.shape[0], options.ignore_index)
+    layer, weight = spread.local_layer(layer), spread.local(weight, False)
+    own = (layer, target, weight, summed(options), size)
+    if spread.splits_classes:
+        refuse_export("linear_cross_entropy with sharded classes")
+        loss = modes.uncompiled(sharded_linear_loss)(*own, spread.group)
+    else:
+        loss = _rows_or_sum(*own)
+    return spread.loss(loss, target, weight, options, math.prod(layer.input.shape[:-1]))
 
 
 class LinearCrossEntropyLoss(LossModule):
@@ -206,7 +194,7 @@ class LinearCrossEntropyLoss(LossModule):
         in_features = check_count("in_features", in_features, 1)
         num_classes = check_count("num_classes", num_classes, 1)
         check_flag("bias", bias)
-        self.chunk_size = _checked_chunk_size(chunk_size)
+        self.chunk_size = checked_chunk_size(chunk_size)
         if weight is not None:
             check_weight(weight, weight, num_classes)
             self.weight = weight.to(device)
@@ -217,15 +205,13 @@ class LinearCrossEntropyLoss(LossModule):
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         linear = self.linear
-        if _is_plain_linear(linear):
-            # Read once: a parametrization is computed at each read, and may have a state.
-            linear_weight, bias = linear.weight, linear.bias
-            if is_plain_tensor(linear_weight) and (bias is None or is_plain_tensor(bias)):
-                options = self._options()
-                return linear_cross_entropy(
-                    input, linear_weight, target, linear_bias=bias, weight=self.weight, **options
-                )
-        return self._loss_of_logits(linear(input), target)
+        parameters = plain_parameters(linear) if private.calls_only_forward((linear,)) else None
+        if parameters is None:
+            return self._loss_of_logits(linear(input), target)
+        options = self._options()
+        return linear_cross_entropy(
+            input, parameters[0], target, linear_bias=parameters[1], weight=self.weight, **options
+        )
 
     def _loss_of_logits(self, logits: Tensor, target: Tensor) -> Tensor:
         check_tensor("linear's result", logits)
@@ -242,7 +228,7 @@ class LinearCrossEntropyLoss(LossModule):
             dtype=compute_dtype(logits),
             **super()._options(),
         )
-        return _in_shape(loss, row_shape) if self._options()["reduction"] == "none" else loss
+        return in_shape(loss, row_shape) if self._options()["reduction"] == "none" else loss
 
     def extra_repr(self) -> str:
         return self._describe_options(linear_cross_entropy)

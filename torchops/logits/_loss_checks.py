@@ -12,7 +12,8 @@ from torchops._checks import (
 )
 from torchops.logits._conventions import class_axis
 
-_TARGET_DTYPES = (torch.int64, torch.int32, torch.int16, torch.uint8, *FLOAT_DTYPES)
+_LABEL_DTYPES = (torch.int64, torch.int32, torch.int16, torch.uint8)
+_TARGET_DTYPES = (*_LABEL_DTYPES, *FLOAT_DTYPES)
 
 
 def are_rows_and_labels(input: object, target: object) -> bool:
@@ -50,6 +51,17 @@ def check_target(target: Tensor, input: Tensor, rows: Sequence[int], logits: Seq
             f"for an input of shape {tuple(input.shape)}, target must be integer class indices of "
             f"shape {tuple(rows)} or float probabilities of shape {tuple(logits)}, got "
             f"{target.dtype} of shape {tuple(target.shape)}"
+        )
+
+
+def check_class_indices(target: Tensor, input: Tensor) -> None:
+    """One for each row of an input (..., H)."""
+    check_tensor("target", target, _LABEL_DTYPES)
+    check_device("target", target, "input", input.device)
+    if target.shape != input.shape[:-1]:
+        raise ValueError(
+            f"for an input of shape {tuple(input.shape)}, target must be integer class indices of "
+            f"shape {tuple(input.shape[:-1])}, got shape {tuple(target.shape)}"
         )
 
 

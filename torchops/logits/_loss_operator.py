@@ -8,7 +8,13 @@ from torch import Tensor
 
 from torchops._harness import Differentiable, Operator
 from torchops._numerics import compute_dtype, divide_or_zero
-from torchops.logits._conventions import bad_label, class_axis, label_weights, result_dtype
+from torchops.logits._conventions import (
+    check_labels,
+    class_axis,
+    label_weights,
+    looked_up,
+    result_dtype,
+)
 from torchops.logits._options import MEAN, NONE, LossOptions
 from torchops.logits._reference import CrossEntropyTerms
 from torchops.logits._softmax_operator import softmax
@@ -27,6 +33,7 @@ class BackwardInputs(NamedTuple):
     divisor: Tensor
     upstream: Tensor
     for_target: bool
+    all_classes: Tensor | None = None  # if the problem is one rank's shard
 
 
 class Gradients(NamedTuple):
@@ -60,22 +67,14 @@ class CrossEntropy(Differentiable):
     def composite(self, inputs: Inputs) -> Tensor:
         input, target, weight, options = inputs.problem
         if not target.is_floating_point():
-            # Through a lookup, so that the runtime refuses a label that is out of range.
-            labels = target.long()
-            classes = torch.arange(input.shape[class_axis(input)], device=input.device)
-            counted = labels != options.ignore_index
-            places = labels.where(labels >= 0, torch.iinfo(torch.int32).max).where(counted, 0)
-            target = classes[places].where(counted, labels)
+            target = looked_up(target, input.shape[class_axis(input)], options.ignore_index)
         loss = CrossEntropyTerms(input, target, weight, options).loss()
         return loss.to(result_dtype(input, inputs.widen))
 
     def reference(self, inputs: Inputs) -> Outputs:
         input, target, _, options = inputs.problem
         if not target.is_floating_point():
-            labels, classes = target.long(), input.shape[class_axis(input)]
-            bad = labels[(labels != options.ignore_index) & ((labels < 0) | (labels >= classes))]
-            if bad.numel():
-                raise bad_label(int(bad[0]), classes, options.ignore_index)
+            check_labels(target, input.shape[class_axis(input)], options.ignore_index)
         outputs, terms = self.shapes(inputs), CrossEntropyTerms(*inputs.problem)
         outputs.loss.copy_(terms.loss())
         outputs.statistics.copy_(terms.statistics()[: len(outputs.statistics)])
@@ -179,7 +178,9 @@ class CrossEntropyBackward(Operator):
     Outputs = Gradients
 
     def reference(self, inputs: BackwardInputs) -> Gradients:
-        gradients, terms = self.shapes(inputs), CrossEntropyTerms(*inputs.problem)
+        gradients = self.shapes(inputs)
+        terms = CrossEntropyTerms(*inputs.problem, all_classes=inputs.all_classes)
+        terms.divisor = inputs.divisor
         pull = terms.use_statistics(inputs.statistics)
         if inputs.for_target:
             gradients.of_target.copy_(terms.pull_back(inputs.upstream, terms.target_slope()))

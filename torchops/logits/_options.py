@@ -28,6 +28,11 @@ class LossOptions(NamedTuple):
 _DEFAULTS = {name: LossOptions(reduction=code) for code, name in enumerate(REDUCTIONS)}
 
 
+def summed(options: LossOptions) -> LossOptions:
+    """With a sum in place of a mean, for a caller that divides afterwards."""
+    return options._replace(reduction=SUM) if options.reduction == MEAN else options
+
+
 def checked_options(
     ignore_index: int,
     reduction: str,

@@ -43,6 +43,7 @@ class CrossEntropyTerms:
         weight: Tensor | None,
         options: LossOptions,
         log_softmax: Callable[[Tensor, int], Tensor] = torch.log_softmax,
+        all_classes: Tensor | None = None,  # if these are one rank's
     ) -> None:
         self.options = options
         self.axis = class_axis(input)
@@ -72,7 +73,8 @@ class CrossEntropyTerms:
             self.log_sum_exp = self.logits.new_zeros(())
         self.z_penalty = options.z_loss * self.log_sum_exp**2
 
-        uniform = self.counted.to(dtype) * (options.label_smoothing / classes)
+        uniform = self.counted.to(dtype) * options.label_smoothing
+        uniform = uniform / (classes if all_classes is None else all_classes)
         self.smoothed = self.target * (1 - options.label_smoothing) + uniform
         self.share = self.weight * self.smoothed
         self.target_weight = self._over_classes(self.weight * self.target)
@@ -106,10 +108,14 @@ class CrossEntropyTerms:
         shares = self._over_classes(self.share)
         return shares + 2 * self.options.z_loss * self.target_weight * self.log_sum_exp
 
+    def maximum(self) -> Tensor:
+        return self.logits.amax(self.axis, keepdim=True).clamp(
+            min=torch.finfo(self.logits.dtype).min
+        )
+
     def statistics(self) -> Tensor:
         """Each row's maximum, log-sum and pull, as the kernels save them: (3, rows)."""
-        lowest = torch.finfo(self.logits.dtype).min
-        maximum = self.logits.amax(self.axis, keepdim=True).clamp(min=lowest)
+        maximum = self.maximum()
         log_sum = (self.logits - maximum).logsumexp(self.axis, keepdim=True)
         statistics = torch.stack([maximum, log_sum, self._pull()])
         return torch.where(self.counted, statistics, 0).flatten(1)

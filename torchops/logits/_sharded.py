@@ -1,166 +1,180 @@
-"""Cross-entropy of rows whose classes are spread over ranks, on the ordinary fused kernels.
+"""Cross-entropy of rows whose classes are spread over ranks, from logits or from an output layer.
 
-In the terms of csrc/logits/loss.h, a row's maximum and its four sums can be merged over shards, and
-backward needs only the merged maximum, log-sum and pull. The kernels are given what is spread over
-the shard: smoothing and probabilities. A label may lie on another rank, so it is treated apart, as
-a column of one logit a row.
+Each rank sums over its own classes, the ranks gather those sums, and each merges them. Backward is
+the ordinary kernel on the merged statistics. These read tensors of other ranks, which no graph can
+hold, so compiled code calls them through `modes.uncompiled`.
 """
 
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor
 
+from torchops._checks import check_device, check_tensor
 from torchops._harness import memory, modes
-from torchops._numerics import compute_dtype
-from torchops.logits._loss_operator import (
-    BackwardInputs,
-    CrossEntropy,
-    Problem,
-    cross_entropy,
-    loss_gradients,
-)
-from torchops.logits._options import NONE, LossOptions
-from torchops.logits._reference import weigh
-
-_IGNORED = -1
+from torchops._numerics import as_dtype, compute_dtype, divide_or_zero
+from torchops.logits._conventions import mean_divisor
+from torchops.logits._linear_checks import in_rows, in_shape
+from torchops.logits._linear_chunks import Gradients, Layer, default_chunk_size
+from torchops.logits._linear_loss_operator import LinearProblem, linear_loss
+from torchops.logits._linear_operator import run_plainly, scaled_or_remade, wanted_in_forward
+from torchops.logits._loss_operator import BackwardInputs, Problem, loss_gradients
+from torchops.logits._options import MEAN, NONE, LossOptions, summed
+from torchops.logits._ranks import Ranks, Shard
+from torchops.logits._shard_operators import ELSEWHERE, IGNORED
 
 
-class Shard(NamedTuple):
-    first_class: int
-    all_classes: int
-    group: "dist.ProcessGroup | None"
+def refuse_export(name: str) -> None:
+    if modes.is_exported():
+        raise NotImplementedError(f"{name} talks to other ranks, which no export or trace can hold")
 
 
-class _Part:
-    """One rank's part, as arguments for the kernels. `input` is (N, V_shard), with V_shard > 0."""
+def sharded_loss(
+    problem: Problem, group: "dist.ProcessGroup", inplace_backward: bool = False
+) -> Tensor:
+    """Its input is (..., V_shard), and all but its weight has been checked."""
+    input, target, weight, options = problem
+    ranks = Ranks(group, input)
+    weight = _checked_weight(weight, input, ranks)
+    row_shape, classes = input.shape[:-1], input.shape[-1]
+    # Asked first, since a view of our own would count as one more holder of the memory.
+    may_overwrite = inplace_backward and memory.may_overwrite_in_backward(input, target, weight)
+    logits = input if input.dim() == 2 else input.reshape(row_shape.numel(), classes)
+    if inplace_backward and logits.data_ptr() != input.data_ptr():
+        may_overwrite = memory.may_overwrite_in_backward(logits, target, weight)
+    facts = f"{input.dtype} input with rows of shape {tuple(row_shape)}"
+    shard = ranks.agree(facts, classes, _in_rows(target, row_shape), weight, options)
+    loss: Tensor = _ShardedLoss.apply(logits, shard.target, shard, may_overwrite)  # type: ignore[no-untyped-call]
+    return in_shape(loss, row_shape) if options.reduction == NONE else loss
 
-    def __init__(
-        self, input: Tensor, target: Tensor, weight: Tensor, options: LossOptions, shard: Shard
-    ) -> None:
-        classes = input.shape[1]
-        self.has_labels = not target.is_floating_point()
-        self.plain = options._replace(
-            ignore_index=_IGNORED, reduction=NONE, label_smoothing=0.0, z_loss=0.0
+
+def sharded_linear_loss(
+    layer: Layer,
+    target: Tensor,
+    weight: Tensor | None,
+    options: LossOptions,
+    chunk_size: int | None,
+    group: "dist.ProcessGroup",
+) -> Tensor:
+    """Its input is (..., H), and all but the class `weight` has been checked."""
+    ranks = Ranks(group, layer.input)
+    weight = _checked_weight(weight, layer.input, ranks)
+    row_shape, (classes, features) = layer.input.shape[:-1], layer.linear_weight.shape
+    # The ranks gather once for each chunk, so its size cannot depend on their classes.
+    chunk_size = chunk_size or default_chunk_size(features, layer.dtype, None)
+    learns = modes.needs_gradient(*layer[:3], target)
+    facts = (
+        f"{layer.dtype} products of an input of shape {tuple(layer.input.shape)}, in chunks of "
+        f"{chunk_size}, {'with' if learns else 'without'} backward, "
+        f"{'with' if modes.needs_gradient(layer.input) else 'without'} the input's gradient,"
+    )
+    shard = ranks.agree(facts, classes, _in_rows(target, row_shape), weight, options)
+
+    layer, sums = in_rows(layer), options.reduction != NONE
+    tensors = (*layer[:3], shard.target)
+    wanted = wanted_in_forward(sums, *tensors)
+    problem = LinearProblem(
+        layer, shard.target, shard.weight, summed(shard.options), chunk_size, wanted
+    )
+    loss: Tensor = _ShardedLinearLoss.apply(*tensors, problem, shard)  # type: ignore[no-untyped-call]
+    if options.reduction == MEAN:
+        return divide_or_zero(loss, _divisor(shard).to(loss.dtype))
+    return loss if sums else in_shape(loss, row_shape)
+
+
+def _in_rows(target: Tensor, row_shape: torch.Size) -> Tensor:
+    if len(row_shape) == 1:
+        return target
+    return target.reshape(row_shape.numel(), *target.shape[len(row_shape) :])
+
+
+def _checked_weight(weight: Tensor | None, input: Tensor, ranks: Ranks) -> Tensor | None:
+    with ranks.sharing_mistakes():
+        if modes.is_transformed():
+            raise NotImplementedError(
+                "a loss with sharded classes supports neither torch.func nor forward mode"
+            )
+        ranks.check_device(input)
+        if weight is None:
+            return None
+        check_tensor("weight", weight)
+        check_device("weight", weight, "input", input.device)
+        if weight.dim() != 1:
+            raise ValueError(
+                f"weight must have shape (V,) or (V_shard,), got {tuple(weight.shape)}"
+            )
+        if modes.needs_gradient(weight):
+            raise ValueError("weight gets no gradient from the sharded loss; pass weight.detach()")
+    return as_dtype(weight, compute_dtype(input))
+
+
+def _divisor(shard: Shard) -> Tensor:
+    if shard.weight is None or shard.target.is_floating_point():
+        return mean_divisor(shard.target, None, IGNORED, len(shard.target))
+    # Labels that are no class of this rank's pick one of the zeros in front.
+    return shard.total(F.pad(shard.weight, (-ELSEWHERE, 0))[shard.target - ELSEWHERE].sum())
+
+
+def _refuse_second_derivatives() -> None:
+    if modes.may_differentiate():
+        raise NotImplementedError(
+            "a loss with sharded classes has first derivatives only, so it cannot be used with "
+            "create_graph=True"
         )
-        kept = 0.0 if self.has_labels else 1 - options.label_smoothing
-        uniform = options.label_smoothing / shard.all_classes
-
-        # The kernels spread smoothing over this shard's classes alone. Scaling the weights by the
-        # target's mass here, and the options by its inverse, gives each class its true share.
-        self.mass = kept + uniform * classes
-        smoothing = 1.0 if self.has_labels else uniform * classes / self.mass
-        z_loss = 0.0 if self.has_labels else options.z_loss / self.mass
-        self.options = self.plain._replace(label_smoothing=smoothing, z_loss=z_loss)
-        self.weight = weight * self.mass
-        self.target = target
-        if self.has_labels:
-            self.counted = target != options.ignore_index
-            place = target - shard.first_class
-            is_here = self.counted & (place >= 0) & (place < classes)
-            self.column = place.where(is_here, 0).unsqueeze(1)
-            self.target = self.column[:, 0].where(self.counted, _IGNORED)
-            self.column_input = input.gather(1, self.column)
-            column_weight = weight[self.column[:, 0]]
-            self.label_weight = column_weight.where(is_here, 0)
-            self.label_share = self.label_weight * (1 - options.label_smoothing)
-            self.column_share = self.label_share + column_weight * uniform
 
 
-def _widened(problem: Problem) -> Any:
-    return cross_entropy.compute(CrossEntropy.Inputs(problem, widen=True))
-
-
-def _merged_sums(
-    input: Tensor, target: Tensor, weight: Tensor, options: LossOptions, shard: Shard
-) -> tuple[Tensor, Tensor]:
-    """Each row's maximum, (N,), and its exponentials, shortfall, shares and target weight."""
-    sums = weight.new_zeros(4, len(input))
-    exponentials, shortfall, shares, target_weight = sums
-    if input.shape[1] == 0:
-        maximum = torch.full_like(shares, torch.finfo(shares.dtype).min)
-        dist.all_reduce(maximum, dist.ReduceOp.MAX, shard.group)
-        dist.all_reduce(sums, dist.ReduceOp.SUM, shard.group)
-        return maximum, sums
-
-    part = _Part(input, target, weight, options, shard)
-    spread = part.options._replace(z_loss=0.0) if part.mass else part.plain
-    loss, statistics, _ = _widened(Problem(input, part.target, part.weight, spread))
-    own_maximum, own_log_sum = statistics[:2]
-    maximum = own_maximum.clone()
-    dist.all_reduce(maximum, dist.ReduceOp.MAX, shard.group)
-
-    rise = maximum - own_maximum
-    exponentials += (own_log_sum - rise).exp()
-    if part.mass:
-        shares += statistics[2]
-        own_shortfall = loss - shares * own_log_sum + weigh(shares, rise)
-        shortfall += own_shortfall.where(~own_log_sum.isneginf(), weigh(shares, -own_log_sum))
-    if part.has_labels:
-        # The maximum and log-sum of one class add up to its logit, rounded as the kernels do.
-        only_class = torch.zeros_like(part.target)
-        column = _widened(Problem(part.column_input, only_class, None, part.plain))
-        gap = (maximum - column.statistics.sum(0)).where(part.label_share != 0, 0)
-        shortfall += part.label_share * gap
-        shares += part.label_share
-        target_weight += part.label_weight
-    elif options.z_loss:
-        target_weight += target.to(weight.dtype) @ weight
-    dist.all_reduce(sums, dist.ReduceOp.SUM, shard.group)
-    return maximum, sums
-
-
-class ShardedCrossEntropy(torch.autograd.Function):
-    """Returns each row's loss and target weight. Labels are int64; `weight` is the shard's."""
-
+class _ShardedLoss(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        input: Tensor,
-        target: Tensor,
-        weight: Tensor,
-        options: LossOptions,
-        shard: Shard,
-        may_overwrite: bool,
-    ) -> tuple[Tensor, Tensor]:
-        with torch.autocast(input.device.type, enabled=False):
-            maximum, sums = _merged_sums(input, target, weight, options, shard)
-        exponentials, shortfall, shares, target_weight = sums
-        log_sum = exponentials.log()
-        losses, pull = shares * log_sum + shortfall, shares
-        if options.z_loss:
-            log_sum_exp = maximum + log_sum
-            losses += options.z_loss * target_weight * log_sum_exp**2
-            pull = shares + 2 * options.z_loss * target_weight * log_sum_exp
-        ctx.options, ctx.shard, ctx.may_overwrite = options, shard, may_overwrite
-        ctx.save_for_backward(input, target, weight, torch.stack([maximum, log_sum, pull]))
-        ctx.mark_non_differentiable(target_weight)
-        return losses, target_weight
+        ctx: Any, input: Tensor, target: Tensor, shard: Shard, may_overwrite: bool
+    ) -> Tensor:
+        loss, statistics, divisor = shard.loss(Problem(input, *shard[:3]))
+        ctx.options, ctx.may_overwrite = shard.options, may_overwrite
+        ctx.save_for_backward(input, target, shard.weight, statistics, divisor, shard.all_classes)
+        return loss
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        if modes.may_differentiate():
-            raise NotImplementedError(
-                "vocab_parallel_cross_entropy has first derivatives only, so it cannot be used "
-                "with create_graph=True"
-            )
-        input, target, weight, statistics = ctx.saved_tensors
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        _refuse_second_derivatives()
+        input, target, weight, statistics, divisor, all_classes = ctx.saved_tensors
         for_target = ctx.needs_input_grad[1]
         if input.shape[1] == 0:
-            grad_input, grad_target = torch.zeros_like(input), torch.zeros_like(target)
-            return grad_input, grad_target if for_target else None, None, None, None, None
+            of_input, of_target = torch.zeros_like(input), torch.zeros_like(target)
+        else:
+            problem = Problem(input, target, weight, ctx.options)
+            inputs = BackwardInputs(problem, statistics, divisor, upstream, for_target, all_classes)
+            overwrite = ctx.may_overwrite and memory.is_last_backward(upstream)
+            of_input, of_target = loss_gradients(inputs, overwrite)
+        return of_input, of_target if for_target else None, None, None
 
-        part = _Part(input, target, weight, ctx.options, ctx.shard)
-        saved = (statistics, input.new_ones((), dtype=compute_dtype(input)), upstream)
-        overwrite = ctx.may_overwrite and memory.is_last_backward(upstream)
-        spread = Problem(input, part.target, part.weight, part.options)
-        grad_input, grad_target = loss_gradients(
-            BackwardInputs(spread, *saved, for_target), overwrite
+
+class _ShardedLinearLoss(torch.autograd.Function):
+    """It takes the problem's four differentiable tensors, and then the problem and the shard."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Any:
+        problem, shard = arguments[-2:]
+        loss, gradients = run_plainly(partial(linear_loss.run, shard=shard), problem)
+        tensors, ctx.others = linear_loss.saved_layout.split(linear_loss.Saved(problem, gradients))
+        ctx.shard = shard._replace(target=None, weight=None)
+        ctx.save_for_backward(*tensors)
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        _refuse_second_derivatives()
+
+        def remake(problem: LinearProblem) -> Gradients:
+            run = partial(linear_loss.run, shard=ctx.shard)
+            gradients: Gradients = run_plainly(run, problem, upstream).gradients
+            return gradients
+
+        problem, ready = linear_loss.saved_layout.join(ctx.saved_tensors, ctx.others)
+        wanted, may_overwrite = ctx.needs_input_grad[:4], memory.is_last_backward(upstream)
+        of_input, *others = scaled_or_remade(
+            problem, ready, remake, upstream, wanted, may_overwrite
         )
-        if part.has_labels:
-            shares = part.column_share.unsqueeze(1)
-            labelled = Problem(part.column_input, shares, None, part.plain)
-            column = loss_gradients(BackwardInputs(labelled, *saved, False), False).of_input
-            grad_input.scatter_(1, part.column, column.where(part.counted.unsqueeze(1), 0))
-        return grad_input, grad_target if for_target else None, None, None, None, None
+        return None if of_input is None else ctx.shard.total(of_input), *others, None, None

@@ -14,15 +14,18 @@ from torchops._checks import (
 )
 from torchops._harness import PublicFunction, modes
 from torchops._harness.subclasses import call_on_subclasses, has_subclass
+from torchops._numerics import compute_dtype
 from torchops.logits import _softmax_operator
-from torchops.logits._conventions import HALF_DTYPES, cast_for_result
+from torchops.logits._conventions import HALF_DTYPES, cast_for_result, result_dtype
+from torchops.logits._mesh import Spread, has_dtensor
 
 
 def softmax(input: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
     """Returns ``exp(input) / exp(input).sum(dim)``, as :func:`torch.softmax` does.
 
     Args:
-        input: any shape and strides; float32, float64, float16 or bfloat16.
+        input: any shape and strides; float32, float64, float16 or bfloat16. A DTensor stays
+            sharded as it is.
         dim: the axis of the classes.
         dtype: the type to cast ``input`` to first. Half types reach float32 without a copy.
 
@@ -66,9 +69,25 @@ def _softmax(input: Tensor, dim: int, dtype: torch.dtype | None, log: bool) -> T
         elif input.dtype in HALF_DTYPES:
             widen = input.is_cuda and torch.is_autocast_enabled("cuda")
     axis = _checked_axis(input, dim)
+    run = _on_mesh if has_dtensor(input) else _softmax_operator.softmax
     if input.dim() == 0:
-        return _softmax_operator.softmax(input[None], axis, log, widen)[0]
-    return _softmax_operator.softmax(input, axis, log, widen)
+        return run(input[None], axis, log, widen)[0]
+    return run(input, axis, log, widen)
+
+
+def _on_mesh(input: Tensor, axis: int, log: bool, widen: bool) -> Tensor:
+    spread = Spread([input], rows=(input, axis), classes=(input, axis))
+    own = spread.local(input, True, axis)
+    if not spread.splits_classes:
+        return spread.whole(_softmax_operator.softmax(own, axis, log, widen), input.shape, axis)
+    own = own.to(compute_dtype(own))
+    lowest = own.new_full((*own.shape[:axis], 1, *own.shape[axis + 1 :]), -torch.inf)
+    maximum = own.detach().amax(axis, keepdim=True) if own.shape[axis] else lowest
+    shifted = own - spread.over_classes(maximum, "max")
+    exponentials = shifted.exp()
+    total = spread.over_classes(exponentials.sum(axis, keepdim=True), "sum")
+    own = shifted - total.log() if log else exponentials / total
+    return spread.whole(own.to(result_dtype(input, widen)), input.shape, axis)
 
 
 def _checked_axis(input: Tensor, dim: int) -> int:

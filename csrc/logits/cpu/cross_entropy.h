@@ -25,10 +25,10 @@ T* statistics(const CrossEntropy& problem, Statistic which, int64_t row) {
   return static_cast<T*>(problem.statistics) + which * problem.geometry.rows() + row;
 }
 
-[[noreturn]] inline void throw_bad_label(int64_t label, const CrossEntropy& problem) {
+[[noreturn]] inline void throw_bad_label(int64_t label, int classes, int64_t ignored) {
   throw std::out_of_range("target " + std::to_string(label) + " is out of range: expected 0 to " +
-                          std::to_string(problem.geometry.classes - 1) + ", or ignore_index (" +
-                          std::to_string(problem.labels.ignored) + ")");
+                          std::to_string(classes - 1) + ", or ignore_index (" +
+                          std::to_string(ignored) + ")");
 }
 
 // A span's targets, checked and narrowed in one pass.
@@ -64,7 +64,7 @@ class SpanTargets {
         weight[lane] = weights[std::max<Index>(labels_[row + lane], 0)];
       }
     }
-    return {label, label != kIgnored, label != kIgnored ? weight : V{}};
+    return {label, label != kIgnored, label >= 0 ? weight : V{}};
   }
 
  private:
@@ -76,8 +76,9 @@ class SpanTargets {
     const Label* const given = static_cast<const Label*>(problem_.labels.data) + span_.first;
     const int64_t ignored = problem_.labels.ignored;
     const uint64_t classes = problem_.geometry.classes;
+    const int64_t elsewhere = problem_.is_shard() ? kElsewhere : ignored;
     const auto is_bad = [&](int64_t label) {
-      return (label != ignored) & (uint64_t(label) >= classes);
+      return (label != ignored) & (label != elsewhere) & (uint64_t(label) >= classes);
     };
     const int count = span_.count;
     int64_t bad = 0;
@@ -86,7 +87,7 @@ class SpanTargets {
       bad += is_bad(label);
       labels_[row] = label == ignored ? kIgnored : label;
     }
-    if (bad) throw_bad_label(*std::find_if(given, given + count, is_bad), problem_);
+    if (bad) throw_bad_label(*std::find_if(given, given + count, is_bad), classes, ignored);
   }
 
   const CrossEntropy& problem_;

@@ -23,9 +23,8 @@ Slope<T> group_slope(const CrossEntropy& problem, const Loss<T, Math>& loss, Sou
   }
   const V max = rows.load(statistics<T>(problem, kMaximum, group.first));
   const V log_sum = rows.load(statistics<T>(problem, kLogSum, group.first));
-  const V pull = problem.has_dense_target()
-                     ? rows.load(statistics<T>(problem, kPull, group.first))
-                     : loss.pull(targets.weight, targets.weight, max, log_sum);
+  const V pull = problem.saves_pull() ? rows.load(statistics<T>(problem, kPull, group.first))
+                                      : loss.pull(targets.weight, targets.weight, max, log_sum);
   return loss.row_slope(factor, max, log_sum, pull, targets.weight);
 }
 
@@ -118,7 +117,7 @@ void backward_group(const CrossEntropy& problem, const Loss<T, Math> loss, const
 template <class Stored, class T = Compute<Stored>>
 void backward(const CrossEntropy& problem, Source upstream, Sink grad_input,
               Sink grad_probabilities) {
-  const Loss<T, Math> loss(problem);
+  const auto loss = Loss<T, Math>(problem).on_device(problem);
   const Tiling tiling(problem.geometry, problem.input.dtype, /*least_vectors=*/4);
   // Writing over what was just read finds its lines in the cache already.
   const bool streams = tiling.streams() && grad_input.data != problem.input.data;

@@ -69,7 +69,7 @@ Sums<T> sum_rows(const CrossEntropy& problem, const Loss<T, Math>& loss, Span gr
     sums = {here ? of_row.max : sums.max, here ? of_row.exponentials : sums.exponentials,
             here ? of_row.shortfall : sums.shortfall, here ? of_row.shares : sums.shares,
             here ? of_row.target_weight : sums.target_weight};
-    if (!problem.labels.data) continue;
+    if (targets.label[lane] < 0) continue;
     const Stored* const input = problem.input.as<Stored>() + row * problem.geometry.classes;
     label_input[lane] = simd::load_one(input + targets.label[lane]);
   }
@@ -132,6 +132,28 @@ Native<T> finish_group(const CrossEntropy& problem, const Loss<T, Math>& loss, S
   return counted ? loss.row_loss(sums, log_sum) : V{};
 }
 
+// A row that does not count gets sums that merge to a loss of 0.
+template <class T>
+void store_shard_sums(const CrossEntropy& problem, Span group, const Sums<T>& sums,
+                      Indices<T> counted) {
+  using V = Native<T>;
+  const V lines[kShardSums] = {sums.max, sums.exponentials, sums.shortfall, sums.shares,
+                               sums.target_weight};
+  for (int line = 0; line < kShardSums; ++line) {
+    T* const target = static_cast<T*>(problem.statistics) + line * problem.geometry.rows();
+    simd::store_first(target + group.first, counted ? lines[line] : broadcast<V>(line == 1),
+                      group.count);
+  }
+}
+
+template <class T>
+void store_totals(const CrossEntropy& problem, Totals totals, Sink result) {
+  *static_cast<T*>(problem.divisor) = problem.reduction == Reduction::kMean ? totals.divisor : 1;
+  if (problem.reduction == Reduction::kNone) return;
+  const T value = reduced(totals.loss, totals.divisor, problem.reduction);
+  store_any<T>(result, 0, Part<T>{0, 1}, broadcast<Native<T>>(value));
+}
+
 template <class Stored, class T = Compute<Stored>>
 Totals forward_span(const CrossEntropy& problem, const Loss<T, Math>& loss, Span span,
                     Panels<T>& panels, Sink row_losses) {
@@ -145,6 +167,10 @@ Totals forward_span(const CrossEntropy& problem, const Loss<T, Math>& loss, Span
     const Sums<T> sums = panels.input ? sum_group(problem, loss, panels.input->group(row),
                                                   panels.probabilities_of(row), targets)
                                       : sum_rows<Stored>(problem, loss, group, targets);
+    if (problem.is_shard()) {
+      store_shard_sums<T>(problem, group, sums, targets.counted);
+      continue;
+    }
     const V losses = finish_group(problem, loss, group, sums, targets.counted);
     total_loss += losses;
     total_divisor += targets.weight;
@@ -158,7 +184,7 @@ Totals forward_span(const CrossEntropy& problem, const Loss<T, Math>& loss, Span
 
 template <class Stored, class T = Compute<Stored>>
 void forward(const CrossEntropy& problem, Sink result) {
-  const Loss<T, Math> loss(problem);
+  const auto loss = Loss<T, Math>(problem).on_device(problem);
   const Tiling tiling(problem.geometry, problem.input.dtype, /*least_vectors=*/4);
   std::vector<Totals> span_totals(tiling.count());
   tiling.in_parallel([&](int64_t begin, int64_t end) {
@@ -169,21 +195,45 @@ void forward(const CrossEntropy& problem, Sink result) {
     }
   });
 
+  if (problem.is_shard()) return;
   Totals totals{};
   for (const Totals& part : span_totals) {
     totals.loss += part.loss;
     totals.divisor += part.divisor;
   }
-  *static_cast<T*>(problem.divisor) = problem.reduction == Reduction::kMean ? totals.divisor : 1;
-  if (problem.reduction == Reduction::kNone) return;
-  const T value = reduced(totals.loss, totals.divisor, problem.reduction);
-  store_any<T>(result, 0, Part<T>{0, 1}, broadcast<Native<T>>(value));
+  store_totals<T>(problem, totals, result);
+}
+
+template <class T>
+void merge(const CrossEntropy& problem, const T* shards, int ranks, bool has_labels, Sink result) {
+  using V = Native<T>;
+  const Loss<T, Math> loss(problem);
+  const int64_t rows = problem.geometry.rows();
+  Totals totals{};
+  for (int64_t first = 0; first < rows; first += kLanes<T>) {
+    const Part<T> part{0, static_cast<int>(std::min<int64_t>(rows - first, kLanes<T>))};
+    const Sums<T> sums = merged_sums<V, Math>(
+        ranks, [&](int64_t line) { return part.load(shards + line * rows + first); });
+    const Indices<T> present = simd::kLaneNumbers<Indices<T>> < part.count;
+    const V losses = finish_group(problem, loss, {first, part.count}, sums, present);
+    totals.loss += simd::fold_sum(losses)[0];
+    totals.divisor += has_labels ? simd::fold_sum(sums.target_weight)[0] : part.count;
+    if (problem.reduction == Reduction::kNone) store_any<T>(result, first, part, losses);
+  }
+  store_totals<T>(problem, totals, result);
 }
 
 }  // namespace
 
 void cross_entropy(const CrossEntropy& problem, Sink loss) {
   visit_dtype(problem.input.dtype, [&]<class Stored>() { forward<Stored>(problem, loss); });
+}
+
+void merge_shards(const CrossEntropy& problem, const void* sums, int ranks, bool has_labels,
+                  Sink loss) {
+  visit_compute(loss.dtype, [&]<class T>() {
+    merge(problem, static_cast<const T*>(sums), ranks, has_labels, loss);
+  });
 }
 
 }  // namespace torchops::logits

@@ -10,8 +10,6 @@ constexpr int kMostPlanarSpanBytes = 512 << 10;
 constexpr int64_t kLeastStreamedBytes = 32 << 20;
 // A shorter row that ends inside a cache line has too few whole ones to be worth streaming.
 constexpr int kLeastStreamedRowBytes = 512;
-// About what it costs to wake the other threads.
-constexpr int64_t kLeastParallelElements = 16384;
 
 }  // namespace
 

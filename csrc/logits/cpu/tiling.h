@@ -9,6 +9,8 @@ namespace torchops::logits {
 constexpr int kMaxSpanRows = 1024;
 // Planes are only read fast in runs of several cache lines, even if a panel then goes to L2.
 constexpr int kLeastPlanarRows = 128;
+// About what it costs to wake the other threads.
+constexpr int64_t kLeastParallelElements = 16384;
 
 // Consecutive rows.
 struct Span {

@@ -31,12 +31,6 @@ __device__ __forceinline__ T& statistic(const CrossEntropy& problem, Statistic w
   return static_cast<T*>(problem.statistics)[which * problem.geometry.rows() + row];
 }
 
-template <class T, int N>
-__device__ __forceinline__ void to_logits(Values<T, N>& values, const Loss<T, Math>& loss) {
-  update(values, [&](T input, int) { return loss.scaled(input); });
-  if (loss.is_capped()) update(values, [&](T scaled, int) { return loss.capped(scaled); });
-}
-
 // Labels have no probabilities: their own class is accounted for apart.
 __device__ __forceinline__ float probability_at(Absent, int) {
   return 0;

@@ -24,9 +24,9 @@ __device__ __forceinline__ RowSlope<T> row_slope(const CrossEntropy& problem,
   const T log_sum = statistic<T>(problem, kLogSum, row);
   const T given = load_number<T>(upstream, problem.reduction == Reduction::kNone ? row : 0);
   const T factor = reduced(given, *static_cast<const T*>(problem.divisor), problem.reduction);
-  const T weight = label == kIgnored ? 0 : class_weight<T>(problem, label);
-  const T pull = problem.has_dense_target() ? statistic<T>(problem, kPull, row)
-                                            : loss.pull(weight, weight, max, log_sum);
+  const T weight = label < 0 ? 0 : class_weight<T>(problem, label);
+  const T pull = problem.saves_pull() ? statistic<T>(problem, kPull, row)
+                                      : loss.pull(weight, weight, max, log_sum);
   return loss.row_slope(factor, max, log_sum, pull, weight);
 }
 
@@ -34,10 +34,11 @@ template <class Walk, class Stored, class Probability, class T = Compute<Stored>
 __global__ void __launch_bounds__(max_threads(sizeof(Stored)), 1)
     cross_entropy_backward_kernel(const __grid_constant__ Plan plan,
                                   const __grid_constant__ CrossEntropy problem,
-                                  const Loss<T, Math> loss, Source upstream, Stored* grad_input,
+                                  const Loss<T, Math> of_host, Source upstream, Stored* grad_input,
                                   Probability* grad_probabilities) {
   constexpr bool kSoft = kIsPresent<Probability>;
   const bool dense = kSoft || problem.has_dense_target();
+  const Loss<T, Math> loss = of_host.on_device(problem);
   Walk walk(plan);
   const Stored* const input = walk.read(problem.input.as<Stored>());
   const Probability* const target = walk.read(problem.probabilities.as<Probability>());

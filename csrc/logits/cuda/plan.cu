@@ -12,7 +12,6 @@ constexpr int kLog2LeastThreads = 7;
 // Contiguous rows. A thread's packs pay for its share of the work that is done once a row.
 constexpr int kPacksPerThreadInWarp = 4;
 constexpr int kPacksPerThread = 16;
-constexpr int kLargestTeam = 512;
 // The same for two visits, and how many blocks divide a multiprocessor's shared memory.
 constexpr int kKeptPacksPerThread = 8;
 constexpr int kLargestKeepingTeam = 512;
@@ -121,6 +120,10 @@ bool needs_contiguous_rows(const Geometry& geometry) {
 
 int max_shared_bytes() {
   return device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) - kReservedSharedBytes / 2;
+}
+
+Plan make_packed_plan(const Geometry& geometry, const Needs& needs) {
+  return plan_packed(geometry, needs);
 }
 
 Plan make_plan(const Geometry& geometry, const Needs& needs) {

@@ -23,6 +23,9 @@ enum class WalkKind {
 // A kernel that needs its rows twice says which visit it is on, so that a walk can keep them close.
 enum class Visit { kOnly, kFirst, kSecond };
 
+// The most threads that a packed walk gives a row for one visit.
+constexpr int kLargestTeam = 512;
+
 // What a kernel asks of its walk.
 struct Needs {
   int element_bytes;  // Of its first operand.
@@ -45,6 +48,9 @@ struct Plan {
 };
 
 Plan make_plan(const Geometry& geometry, const Needs& needs);
+
+// For a kernel that is compiled for the packed walk alone, which takes any contiguous rows.
+Plan make_packed_plan(const Geometry& geometry, const Needs& needs);
 
 // The most dynamic shared memory that a plan may ask of the current device.
 int max_shared_bytes();

@@ -29,6 +29,13 @@ struct Max {
   }
 };
 
+struct Min {
+  template <class T>
+  __device__ T operator()(T a, T b) const {
+    return a < b ? a : b;
+  }
+};
+
 template <class T, class Combine>
 __device__ __forceinline__ T reduce_lanes(T value, int lanes, Combine combine) {
 #pragma unroll

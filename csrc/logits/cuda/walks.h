@@ -27,6 +27,12 @@ void launch_walk(const Plan& plan, KernelFor kernel_for, const Arguments&... arg
 }
 
 template <class T, int N>
+__device__ __forceinline__ void to_logits(Values<T, N>& values, const ScaleAndCap<T, Math>& map) {
+  update(values, [&](T input, int) { return map.scaled(input); });
+  if (map.is_capped()) update(values, [&](T scaled, int) { return map.capped(scaled); });
+}
+
+template <class T, int N>
 __device__ __forceinline__ void add_logits(RowSums<T, Math>& sums, const Values<T, N>& logits) {
   T max = sums.max;
   for_each(logits, [&](T logit, int) { max = fmax(logit, max); });
