@@ -15,8 +15,17 @@ CODE = {
 
 
 @pytest.mark.unemulated
-@pytest.mark.parametrize("name", [name for name, code in CODE.items() if code])
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=pytest.mark.slow) if "transformers" in code else name
+        for name, code in CODE.items()
+        if code
+    ],
+)
 def test_the_code_runs(name):
+    if "transformers" in CODE[name]:
+        pytest.importorskip("transformers")
     run_python("-c", CODE[name])
 
 

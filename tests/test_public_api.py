@@ -32,8 +32,12 @@ def test_nothing_else_looks_public(package):
     assert {name for name in visible if not name.startswith("_")} <= set(module.__all__)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=pytest.mark.slow) if "transformers" in n else n for n in NAMES]
+)
 def test_docstring_examples(name):
+    if "transformers" in name:
+        pytest.importorskip("transformers")
     siblings = public_api.exports(name.rpartition(".")[0])
     scope = {"np": np, "torch": torch, "torchops": torchops, **siblings}
     runner = doctest.DocTestRunner(optionflags=doctest.NORMALIZE_WHITESPACE | doctest.ELLIPSIS)

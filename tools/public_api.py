@@ -15,6 +15,7 @@ MODULES = (
     "torchops.compat.pydensecrf.densecrf",
     "torchops.compat.pydensecrf.utils",
     "torchops.compat.rloss",
+    "torchops.compat.transformers",
 )
 
 

@@ -94,6 +94,12 @@ def test_hooks(kind, is_global):
     assert private.calls_only_forward([module])
 
 
+def test_assert_on_device():
+    private.assert_on_device(torch.tensor(True), "unseen")
+    with pytest.raises(RuntimeError, match="the reason"):
+        private.assert_on_device(torch.tensor(False), "the reason")
+
+
 def test_the_parameter_table():
     module, substitute = nn.Linear(1, 1, bias=False), torch.ones(1, 1)
     assert private.parameter_table(module)["weight"] is module.weight

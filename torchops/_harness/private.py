@@ -53,16 +53,23 @@ def change_count(tensor: Tensor) -> int | None:
     return None if tensor.is_inference() else tensor._version
 
 
-def calls_only_forward(modules: Iterable[nn.Module]) -> bool:
-    """Whether none has a hook or a patched `forward`. Hooks can be added in public, not listed."""
+def has_no_hooks(module: nn.Module) -> bool:
+    """Hooks can be added in public, but not listed."""
     if nn.modules.module._has_any_global_hook():
         return False
-    for module in modules:
-        if module._forward_hooks or module._forward_pre_hooks or "forward" in module.__dict__:
-            return False
-        if module._backward_hooks or module._backward_pre_hooks:
-            return False
-    return True
+    if module._forward_hooks or module._forward_pre_hooks:
+        return False
+    return not (module._backward_hooks or module._backward_pre_hooks)
+
+
+def calls_only_forward(modules: Iterable[nn.Module]) -> bool:
+    """Whether none has a hook or a patched `forward`."""
+    return all(has_no_hooks(module) and "forward" not in module.__dict__ for module in modules)
+
+
+def assert_on_device(condition: Tensor, message: str) -> None:
+    """Every public check reads the tensor, which waits for a GPU and breaks a compiled graph."""
+    torch._assert_async(condition, message)
 
 
 # Where a Module keeps its own parameters. `functional_call` swaps them for all threads at once.
