@@ -1,10 +1,11 @@
 """The losses for large vocabularies on a GPU, forward and backward, beside torch and Liger.
 
-Liger-Kernel is timed where it is installed. The sharded loss runs on one rank, over NCCL.
+Liger-Kernel is timed where it is installed. The sharded losses run on one rank, over NCCL.
 """
 
+import contextlib
 import importlib.util
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
@@ -34,6 +35,51 @@ def linear_losses() -> dict[str, Loss]:
     return losses
 
 
+def scored(input: Tensor, weight: Tensor, target: Tensor, **options: int) -> Tensor:
+    """A policy's loss with a bonus for entropy."""
+    scores = torchops.linear_token_scores(input, weight, target, **options)
+    return -(scores.log_prob + 0.1 * scores.entropy).mean()
+
+
+def unfused_scored(input: Tensor, weight: Tensor, target: Tensor) -> Tensor:
+    log_p = F.linear(input, weight).log_softmax(1)
+    return F.nll_loss(log_p, target) + 0.1 * (log_p.exp() * log_p).sum(1).mean()
+
+
+def teacher_of(input: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    """The same layer, on other tokens."""
+    return input.detach().roll(1, 0), weight.detach()
+
+
+def distilled(input: Tensor, weight: Tensor, target: Tensor, **options: int) -> Tensor:
+    return torchops.linear_kl_div(input, weight, *teacher_of(input, weight), **options)
+
+
+def unfused_distilled(input: Tensor, weight: Tensor, target: Tensor) -> Tensor:
+    layers = (input, weight), teacher_of(input, weight)
+    student, teacher = (F.linear(*layer).log_softmax(1) for layer in layers)
+    return F.kl_div(student, teacher, reduction="batchmean", log_target=True)
+
+
+def in_a_group(input: Tensor, weight: Tensor, target: Tensor, **options: int) -> Tensor:
+    return torchops.linear_cross_entropy(input, weight, target, group=dist.group.WORLD, **options)
+
+
+OTHER_LOSSES: dict[str, dict[str, Loss]] = {
+    "`linear_token_scores`": {"torchops": scored, "Unfused": unfused_scored},
+    "`linear_kl_div`": {"torchops": distilled, "Unfused": unfused_distilled},
+    "`linear_cross_entropy` in a group": {"torchops": in_a_group, "Unfused": unfused},
+}
+
+
+@contextlib.contextmanager
+def only_rank() -> Iterator[None]:
+    backend = "gloo" if IS_REHEARSAL else "nccl"
+    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
+
+
 @dataclass(frozen=True)
 class Head:
     name: str
@@ -41,9 +87,12 @@ class Head:
     classes: int
     rows: int = 8192
 
-    def tensors(self) -> tuple[Tensor, Tensor, Tensor]:
-        rows, features = sized(self.rows, 8), sized(self.features, 16)
-        classes = sized(self.classes, 64 + self.classes % 64)
+    def tensors(
+        self, rehearsed: tuple[int, int, int] = (8, 16, 64)
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """A rehearsal has so many rows, features and classes, and keeps the classes' remainder."""
+        rows, features = sized(self.rows, rehearsed[0]), sized(self.features, rehearsed[1])
+        classes = sized(self.classes, rehearsed[2] + self.classes % 64)
         like = {"device": DEVICE, "dtype": torch.bfloat16}
         input = torch.randn(rows, features, **like).requires_grad_()
         weight = torch.randn(classes, features, **like).div_(features**0.5).requires_grad_()
@@ -59,12 +108,10 @@ def step(loss: Loss, *tensors: Tensor) -> list[Tensor]:
     return [value.detach(), *torch.autograd.grad(value, tensors[:-1])]
 
 
-def linear_row(head: Head) -> list[object]:
+def linear_row(head: Head, losses: dict[str, Loss]) -> list[object]:
     input, weight, target = head.tensors()
-    steps = {
-        name: partial(step, loss, input, weight, target) for name, loss in linear_losses().items()
-    }
-    expected = step(unfused, input.float(), weight.float(), target)
+    steps = {name: partial(step, loss, input, weight, target) for name, loss in losses.items()}
+    expected = step(losses["Unfused"], input.float(), weight.float(), target)
     for ours, exact in zip(steps["torchops"](), expected, strict=True):
         assert (ours - exact).norm() <= torch.finfo(input.dtype).eps * exact.norm()
     times = wall_times(steps, repeats=7)
@@ -84,21 +131,25 @@ def sharded_steps() -> dict[str, Callable[[], list[Tensor]]]:
     return {name: partial(step, loss, logits, labels) for name, loss in losses.items()}
 
 
+def print_linear(title: str, heads: list[Head], losses: dict[str, Loss]) -> None:
+    columns = [f"{name}, {unit}" for unit in ("ms", "MiB") for name in losses]
+    print_table(title, ["Head", "H", "V", *columns], (linear_row(head, losses) for head in heads))
+
+
 def main() -> None:
     torch.manual_seed(0)
     print(describe(DEVICE))
-    columns = [f"{name}, {unit}" for unit in ("ms", "MiB") for name in linear_losses()]
-    print_table("Linear cross-entropy", ["Head", "H", "V", *columns], map(linear_row, HEADS))
+    print_linear("Linear cross-entropy", HEADS, linear_losses())
     for head in HEADS[:2]:
         call = partial(step, torchops.linear_cross_entropy, *head.tensors())
         print_profile(f"`linear_cross_entropy`, {head.name}", call)
 
-    backend = "gloo" if IS_REHEARSAL else "nccl"
-    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-    steps = sharded_steps()
-    print_table("One shard of a vocabulary", ["Loss", "ms"], wall_times(steps, repeats=30).items())
-    print_profile("one shard", steps["`vocab_parallel_cross_entropy`"])
-    dist.destroy_process_group()
+    with only_rank():
+        for title, losses in OTHER_LOSSES.items():
+            print_linear(title, HEADS[:2], losses)
+        steps = sharded_steps()
+        print_table("One shard of a vocabulary", ["Loss", "ms"], wall_times(steps, 30).items())
+        print_profile("one shard", steps["`vocab_parallel_cross_entropy`"])
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import torch
 
 import torchops
+from tests.ranks import only_rank
 from tests.robustness.workloads import Workloads
 from torchops._harness.operator import OPERATORS
 from torchops.compat import mxnet
@@ -31,7 +32,6 @@ def run_every_operator(device):
     filtered = torchops.permutohedral_filter(planes, image)
     results = [
         *torch.autograd.grad(filtered.sum(), image, create_graph=True),
-        torchops.bilateral_filter(planes, image, sigma_spatial=scale * 1e3, sigma_color=1),
         torchops.bilateral_filter(
             planes.flatten(2).repeat(1, 1, 20), sigma_spatial=scale * 1e3, sigma_color=1
         ),
@@ -41,4 +41,12 @@ def run_every_operator(device):
         torchops.scale_grad(rows, scale.detach()),
         mxnet.softmax_cross_entropy(rows, labels),
     ]
-    sum(result.sum() for result in results).backward()
+    with only_rank(device) as group:
+        results += [
+            torchops.vocab_parallel_cross_entropy(rows, labels),
+            torchops.linear_cross_entropy(features, weight, labels, group=group),
+            torchops.linear_token_scores(features, weight, labels).entropy,
+            torchops.linear_kl_div(features, weight, features.detach(), -weight.detach()),
+            torchops.linear_kl_div(features, weight, rows, rows.T @ rows, reduction="none"),
+        ]
+        sum(result.sum() for result in results).backward()

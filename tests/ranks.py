@@ -1,5 +1,6 @@
 """Real processes, joined over gloo on loopback, that run functions for the tests."""
 
+import contextlib
 import datetime
 import multiprocessing
 import os
@@ -58,3 +59,14 @@ def _serve(rank, size, store, pipe):
         except Exception as error:
             result = error
         pipe.send_bytes(pickle.dumps(result))
+
+
+@contextlib.contextmanager
+def only_rank(device):
+    """Makes this process a group of its own, which on CUDA is NCCL's."""
+    backend = "nccl" if device == "cuda" else "gloo"
+    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        yield dist.group.WORLD
+    finally:
+        dist.destroy_process_group()

@@ -1,9 +1,11 @@
-"""Launches, waits and bytes, as the emulator counts them. docs/cuda.md has the full tables."""
+"""Launches, waits and bytes, as the emulator counts them. docs/cuda-counts.md has more."""
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import torchops
+from tests.ranks import only_rank
 from tools.emulated_gpu import IS_LOADED, count
 
 # All take `device`, as only such tests run on the emulator.
@@ -63,3 +65,46 @@ def test_no_thread_adds_up_a_vertex_alone():
     lattice = torchops.Lattice(torch.zeros_like(data))
     # Each of the two vertices has a part of its sum in 512 blocks.
     assert count(lambda: lattice.filter(data)).longest_thread < 512 / 4
+
+
+def linear_step(capability):
+    """Its counts, once the branches that only CUDA takes have given the right gradients."""
+    layer = [(torch.randn(rows, 16) / 2).bfloat16().requires_grad_() for rows in (24, 1001)]
+    labels, gradients = torch.randint(1001, (24,)), []
+
+    def step():
+        loss = torchops.linear_cross_entropy(*layer, labels, chunk_size=16)
+        gradients.extend(torch.autograd.grad(loss, layer))
+
+    counts = count(step, capability)
+    exact = F.cross_entropy(F.linear(*(tensor.double() for tensor in layer)), labels)
+    for actual, expected in zip(gradients, torch.autograd.grad(exact, layer), strict=True):
+        assert (actual - expected).norm() <= torch.finfo(torch.bfloat16).eps * expected.norm()
+    assert counts.waits == 0
+    return counts
+
+
+def test_an_odd_vocabulary_gets_aligned_products_that_sum_in_float32():
+    products = linear_step((9, 0)).products
+    assert [result.dtype for *_, result in products].count(torch.float32) == 2 * 2 * 2
+    large = [operands for operands in products if any(1001 // 64 * 64 in t.shape for t in operands)]
+    assert len(large) == 2 * 3
+    for operand in (tensor for operands in large for tensor in operands):
+        assert operand.data_ptr() % 16 == max(operand.stride()) * operand.element_size() % 16 == 0
+
+
+def test_a_t4_multiplies_no_bfloat16():
+    products = linear_step((7, 5)).products
+    assert {tensor.dtype for operands in products for tensor in operands} == {torch.float32}
+
+
+def test_a_later_step_of_the_sharded_loss():
+    logits, labels = torch.randn(16, 4096, requires_grad=True), torch.randint(4096, (16,))
+
+    def step():
+        torch.autograd.grad(torchops.vocab_parallel_cross_entropy(logits, labels), logits)
+
+    with only_rank("cpu"):
+        first, later = count(step), count(step)
+    assert first.waits > later.waits == 0
+    assert later.launches <= 10

@@ -53,6 +53,7 @@ class Counts:
     bytes: int = 0
     longest_thread: int = 0
     waited: dict[Any, bool] = field(default_factory=dict)  # for each of our operators that ran
+    products: list[list[Tensor]] = field(default_factory=list)  # each one's factors and result
 
     def take_from_emulator(self, keep_counting: bool = True) -> None:
         taken = (ctypes.c_int64 * 4)()
@@ -109,6 +110,8 @@ class _Counter(TorchDispatchMode):
         result = _run_as_on_cuda(operator, args, kwargs)
         self.counts.waits += _waits(operator, args)
         kind = operator.overloadpacket
+        if kind in (aten.mm, aten.addmm, aten.addmm_):
+            self.counts.products.append([*[a for a in args if isinstance(a, Tensor)][-2:], result])
         if not (operator.is_view or kind in _NO_WORK) and (written := _bytes_of(result)):
             unread = kind in _ONLY_SHAPED_BY_FIRST or kwargs.get("beta") == 0
             self.counts.launches += 1
@@ -126,7 +129,7 @@ class _Counter(TorchDispatchMode):
 
 
 @contextlib.contextmanager
-def _as_on_a_gpu(counts: Counts) -> Iterator[None]:
+def _as_on_a_gpu(counts: Counts, capability: tuple[int, int]) -> Iterator[None]:
     """Python code takes its branches for CUDA, and `tolist`, which is no operator here, waits."""
     tolist = Tensor.tolist
 
@@ -137,16 +140,16 @@ def _as_on_a_gpu(counts: Counts) -> Iterator[None]:
     with (
         mock.patch.multiple(Tensor, is_cuda=True, is_cpu=False, tolist=counted_tolist),
         mock.patch("torch.cuda.is_current_stream_capturing", return_value=False),
-        mock.patch("torch.cuda.get_device_capability", return_value=(9, 0)),
+        mock.patch("torch.cuda.get_device_capability", return_value=capability),
     ):
         yield
 
 
-def count(call: Callable[[], Any]) -> Counts:
+def count(call: Callable[[], Any], capability: tuple[int, int] = (9, 0)) -> Counts:
     Counts().take_from_emulator()
     counts = Counts()
     try:
-        with _as_on_a_gpu(counts), _Counter(counts):
+        with _as_on_a_gpu(counts, capability), _Counter(counts):
             call()
     finally:
         counts.take_from_emulator(keep_counting=False)

@@ -51,7 +51,7 @@ def features_gradient(grad_logits: Tensor, weight: Tensor) -> Tensor:
 
 def weight_gradient(total: Tensor, grad_logits: Tensor, features: Tensor, adds: bool) -> None:
     """Writes `grad_logits.T @ features` to `total`, which is float32 or float64, or `adds` it."""
-    in_tiles = features.dtype != total.dtype and not total.is_cuda
+    in_tiles = features.dtype != total.dtype and (_widens(features) or not total.is_cuda)
     # A sum over a chunk could overflow float16.
     widens = in_tiles and (_widens(features) or features.dtype == torch.float16)
     features = features.float() if widens else features
@@ -94,6 +94,9 @@ def _aligns(weight: Tensor) -> bool:
 
 
 def _widens(factor: Tensor) -> bool:
+    if factor.is_cuda and factor.dtype == torch.bfloat16:
+        # Before Ampere there are no instructions for it, and torch refuses a float32 result.
+        return torch.cuda.get_device_capability(factor.device) < (8, 0)
     return factor.is_cpu and factor.dtype in _INSTRUCTIONS and not _cpu_multiplies(factor.dtype)
 
 

@@ -56,9 +56,8 @@ __device__ __forceinline__ T add_group(const Point<T>& point, const T* own_row,
 
 // Inlined, its addresses would be kept in registers from one group to the next: over 100 of them.
 template <class Stored, class T, int Width>
-__device__ __attribute__((noinline)) void load_tile(PointTile<T, Width>& tile,
-                                                    const PointRows<T>& source, TileSpan span,
-                                                    int64_t points) {
+__device__ __noinline__ void load_tile(PointTile<T, Width>& tile, const PointRows<T>& source,
+                                       TileSpan span, int64_t points) {
   tile.template load<Stored>(source, span, points);
 }
 

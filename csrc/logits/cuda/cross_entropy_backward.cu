@@ -31,7 +31,7 @@ __device__ __forceinline__ RowSlope<T> row_slope(const CrossEntropy& problem,
 }
 
 template <class Walk, class Stored, class Probability, class T = Compute<Stored>>
-__global__ void __launch_bounds__(max_threads(sizeof(Stored)), 1)
+__global__ void __launch_bounds__(max_threads(sizeof(Stored), kIsPresent<Probability>), 1)
     cross_entropy_backward_kernel(const __grid_constant__ Plan plan,
                                   const __grid_constant__ CrossEntropy problem,
                                   const Loss<T, Math> of_host, Source upstream, Stored* grad_input,

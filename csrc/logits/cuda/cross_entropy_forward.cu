@@ -123,7 +123,7 @@ __global__ void __launch_bounds__(max_threads(sizeof(Stored)), 1)
 constexpr int kMergeThreads = 256;
 
 template <class T>
-__global__ void __launch_bounds__(kMergeThreads)
+__global__ void __launch_bounds__(kMergeThreads, 1)
     merge_kernel(const __grid_constant__ CrossEntropy problem, const Loss<T, Math> loss,
                  const T* shards, int ranks, bool has_labels, T* row_losses, Totals* block_totals) {
   const int64_t rows = problem.geometry.rows();

@@ -100,8 +100,8 @@ Plan plan_strided(const Geometry& geometry, const Needs& needs) {
   Plan plan{geometry, WalkKind::kStrided};
   const int64_t team = std::min<int64_t>(kThreadsToFillDevice / geometry.rows(),
                                          geometry.classes / kLeastClassesPerThread);
-  plan.log2_team =
-      floor_log2(std::clamp<int64_t>(team, 1, max_threads(needs.element_bytes) / cuda::kWarpSize));
+  const int threads = max_threads(needs.element_bytes, needs.read_bytes > needs.element_bytes);
+  plan.log2_team = floor_log2(std::clamp<int64_t>(team, 1, threads / cuda::kWarpSize));
   plan.log2_rows = std::max(8 - plan.log2_team, kLog2Warp);
   plan.shared_bytes = scratch_bytes(plan);
   cover_rows(plan);

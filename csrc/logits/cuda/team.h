@@ -9,10 +9,11 @@ namespace torchops::logits {
 
 constexpr int kMaxThreads = 1024;
 
-// float64 needs more registers than the largest block leaves a thread. Kernels also name one
-// block to a multiprocessor in their launch bounds, or ptxas spills registers to fit two.
-__host__ __device__ constexpr int max_threads(int element_bytes) {
-  return element_bytes == 8 ? kMaxThreads / 2 : kMaxThreads;
+// float64 needs more registers than the largest block leaves a thread, and so may a second operand.
+// Kernels also name one block to a multiprocessor in their launch bounds, or ptxas spills registers
+// to fit two.
+__host__ __device__ constexpr int max_threads(int element_bytes, bool has_second = false) {
+  return element_bytes == 8 || has_second ? kMaxThreads / 2 : kMaxThreads;
 }
 
 struct Sum {
