@@ -8,6 +8,9 @@ export PATH := $(BIN):$(PATH)
 # sources, then in PyTorch's index; macOS has no such build, and takes the plain one.
 CPU_TORCH := torch==2.13.0
 CPU_TORCH_INDEX := https://download.pytorch.org/whl/cpu
+# pip's arguments for another torch, in a new environment.
+TORCH :=
+CUDA := 12 13
 BUILD_SCRIPTS := pyproject.toml setup.py tools/build_table.py tools/toolchain.py
 NATIVE_SOURCES := $(shell find csrc -type f)
 PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 8
@@ -41,7 +44,7 @@ check-cuda: install
 	$(BIN)/python -m tools.emulate -q -n auto --maxprocesses 8
 
 cuda-wheels: $(VENV)/group-wheels
-	for major in 12 13; do $(BIN)/python -m tools.cuda_wheel $$major || exit; done
+	for major in $(CUDA); do $(BIN)/python -m tools.cuda_wheel $$major || exit; done
 
 # Installs nothing, as GPU machines are often offline: $(PYTHON) must already have a CUDA torch.
 gpu-report:
@@ -67,7 +70,9 @@ clean:
 
 $(VENV)/has-torch:
 	$(PYTHON) -m venv $(VENV)
-	if nvidia-smi -L >/dev/null 2>&1; then \
+	if [ -n "$(TORCH)" ]; then \
+	  $(BIN)/pip install -q $(TORCH); \
+	elif nvidia-smi -L >/dev/null 2>&1; then \
 	  $(BIN)/pip install -q torch; \
 	else \
 	  $(BIN)/pip install -q $(CPU_TORCH)+cpu 2>/dev/null || \

@@ -52,12 +52,14 @@ def test_a_build_waits_once_if_its_guess_holds(dims, spread, waits):
     assert count(lambda: torchops.Lattice(pos, query=query)).waits == waits
 
 
-def test_five_crf_iterations():
-    logits, image = torch.randn(1, 21, 48, 48), torch.randint(256, (1, 3, 48, 48)).byte()
+@pytest.mark.parametrize("shape", [(48, 48), (20, 20, 20)], ids=str)
+def test_five_crf_iterations(shape):
+    logits, image = torch.randn(1, 21, *shape), torch.randint(256, (1, 1, *shape)).byte()
+    image = image.expand(1, 5 - len(shape), *shape)
     counts = count(lambda: torchops.dense_crf(logits, image, iterations=5))
     assert torch.ops.torchops.lattice_build.default in counts.waited
     assert counts.waits == 2
-    assert counts.launches <= 100 - 4  # The sort makes up to two more passes on a larger image.
+    assert counts.launches <= 100 - 2  # From 2^16 vertices up, the sort makes one more pass.
 
 
 def test_no_thread_adds_up_a_vertex_alone():

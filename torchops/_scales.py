@@ -8,10 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchops._harness import modes
 from torchops._numerics import compute_dtype
 
 # One number, or one per axis or channel; as a tensor, also a row of those for each batch item.
 Scales = float | Sequence[float] | Sequence[Tensor] | Tensor
+
+_LARGEST_FLOAT32 = torch.finfo(torch.float32).max  # `new_full` refuses more; a product is infinite.
 
 
 def _checked_number(name: str, value: Any) -> float:
@@ -62,6 +65,8 @@ def per_axis(
         values = torch.where(values > 0, values, math.nan)
     elif isinstance(values, float) and count == 0:
         values = like.new_empty(1)
+    elif isinstance(values, float) and not modes.is_compiled() and values < _LARGEST_FLOAT32:
+        values = like.new_full((), values)
     elif isinstance(values, float):
         values = like.new_ones(()) * values  # Unlike a constant, this needs no recompile to change.
     else:

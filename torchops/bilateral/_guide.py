@@ -110,6 +110,9 @@ class Units(NamedTuple):
         """What multiplies each index, and then each channel of the guide."""
         parts = self.spatial_scales(), self.color.reciprocal()
         items = common_items(*parts)
+        if self.color.shape[1] == 0:
+            scales: Tensor = for_items(parts[0], items)
+            return scales
         return torch.cat([for_items(part, items) for part in parts], dim=1)
 
     def positions(self, guide: Tensor, lines: list[Tensor]) -> Tensor:

@@ -92,6 +92,7 @@ __global__ void count_owned(Points points, HashTable table, int32_t* owned) {
   int32_t count = 0;
   points.for_each_owned(index, table, [&](const Slot&) { ++count; });
   owned[1 + points.first_id + index] = count;
+  if (points.first_id + index == 0) owned[0] = 0;
 }
 
 __global__ void number_vertices(Points points, HashTable table, const int32_t* owned_before,
@@ -171,7 +172,7 @@ Buffer<int32_t> find_vertices(Topology& topology, const PointSet (&sets)[2],
   }
 
   const Buffer<int32_t> owned(point_count + 1);
-  cuda::fill_bytes(owned.data(), 0, 1);
+  if (point_count == 0) cuda::fill_bytes(owned.data(), 0, 1);
   for (const int side : {kPoints, kQueries}) {
     cuda::launch(count_owned, grid(side), sides[side], table, owned.data());
   }
