@@ -4,7 +4,8 @@ import pytest
 import torch
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
 from torchops.compat.transformers import patch
@@ -28,6 +29,9 @@ def wrapped(model, how):
         return DistributedDataParallel(model)
     inner = model.get_base_model() if hasattr(model, "peft_config") else model
     body, mesh = inner.model, init_device_mesh("cpu", (2,))
+    if how == "columns":
+        plan = {"lm_head": ColwiseParallel(output_layouts=Replicate())}
+        return parallelize_module(model, mesh, plan)
     heads = {"fsdp": [], "fsdp head": [inner.lm_head], "fsdp group": [[body.norm, inner.lm_head]]}
     for part in (*body.layers, *heads[how], model):
         fully_shard(part, mesh=mesh)
@@ -54,7 +58,7 @@ def whole(tensors):
 
 def on_a_rank(rank, kind, how, patched_first):
     model = wrapped(patch(made(kind)), how) if patched_first else patch(wrapped(made(kind), how))
-    return trained(model, [rank])
+    return trained(model, [0, 1] if how == "columns" else [rank])
 
 
 @pytest.mark.parametrize("patched_first", [False, True])
@@ -68,6 +72,7 @@ def on_a_rank(rank, kind, how, patched_first):
         ("untied", "fsdp head"),
         ("adapter", "fsdp head"),
         ("untied", "fsdp group"),
+        ("untied", "columns"),
     ],
 )
 def test_it_trains_as_one_process_does(ranks_of_size, kind, how, patched_first):
@@ -75,3 +80,20 @@ def test_it_trains_as_one_process_does(ranks_of_size, kind, how, patched_first):
     for changes, is_fused in ranks_of_size(2).run(on_a_rank, kind, how, patched_first):
         assert is_fused
         assert_same(changes, expected, 1e-3)
+
+
+def under_autocast(rank):
+    model = patch(wrapped(made("tied"), "fsdp"))
+    with torch.autocast("cpu"):
+        loss = model(**batch()).loss
+    loss.backward()
+    return dict(enumerate(whole(parameter.grad for parameter in model.parameters())))
+
+
+def test_the_first_calls_trial_leaves_autocast_no_stale_weights(ranks_of_size):
+    own = made("tied")
+    with torch.autocast("cpu"):
+        loss = own(**batch()).loss
+    expected = dict(enumerate(torch.autograd.grad(loss, list(own.parameters()))))
+    for gradients in ranks_of_size(2).run(under_autocast):
+        assert_same(gradients, expected, 0.05)

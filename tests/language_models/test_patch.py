@@ -12,6 +12,7 @@ from torch.nn.utils import prune
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import torchops
 from tests.logits.test_linear import peak_bytes
 from torchops.compat.transformers import patch
 
@@ -215,8 +216,9 @@ def test_accelerate_wraps_and_unwraps_its_forward(patched_first):
         expected = loss_and_gradients(own, batch())
     assert_same(loss_and_gradients(model, batch()), expected, 0.04)
     assert model(**batch()).logits is None
-    if patched_first:
-        check(accelerator.unwrap_model(model, keep_fp32_wrapper=False), own)
+    model = accelerator.unwrap_model(model, keep_fp32_wrapper=False)
+    assert_close(model(**batch()).loss, own(**batch()).loss)
+    check(patch(model), own)
     accelerate.state.AcceleratorState._reset_state(True)
 
 
@@ -299,6 +301,8 @@ def changing(change):
         (lambda loss, z, y: loss(z[:, 1:].contiguous(), y[:, 1:]), "leaves out"),
         (lambda loss, z, y: loss(labels=y.flip(1)), "changes its labels"),
         (lambda loss, z, y: 1e-9 * z.logsumexp(-1).mean() + loss(), "another term"),
+        (lambda loss, z, y: loss(0.25 * z + 0.75 * z.detach()), "changes the gradient"),
+        (lambda loss, z, y: loss(z * torch.ones((), requires_grad=True)), "it learns a change"),
         (lambda loss, z, y: loss() + loss(), "not one call"),
         (lambda loss, z, y: z.mean(), "not one call"),
     ],
@@ -325,7 +329,7 @@ def test_it_refuses_a_head_that_mixes_tokens():
 def test_a_later_change_raises():
     patched, own = pair("gemma2")
     patched.config.final_logit_softcapping = own.config.final_logit_softcapping = 3.01
-    with pytest.raises(RuntimeError, match=r"Call patch\(model\) again"):
+    with pytest.raises(RuntimeError, match=r"call patch\(model\) again"):
         patched(**batch())
     check(patch(patched), own)
     patched.loss_function = lambda logits, *_, **__: logits.mean()
@@ -337,9 +341,50 @@ def test_a_later_change_raises():
 
     with pytest.raises(RuntimeError, match="no longer its own"):
         patch(changing(with_z_loss))(**batch())
-    scale = torch.ones((), requires_grad=True)
-    with pytest.raises(ValueError, match="it learns a change"):
-        patch(changing(lambda loss, z, y: loss(z * scale)))(**batch())
+    scale = torch.ones(())
+    patched = patch(changing(lambda loss, z, y: loss(z * scale)))
+    scale.requires_grad_()
+    with pytest.raises(ValueError, match="learns a change"):
+        patched(**batch())
+
+
+@pytest.mark.parametrize(
+    "hook",
+    [
+        lambda logits: torchops.scale_grad(logits, 0.9),
+        lambda logits: logits.register_hook(lambda gradient: gradient.clamp(-1, 1)) and None,
+    ],
+)
+def test_a_hook_that_changes_the_gradient_raises(hook):
+    patched, _ = pair("gemma2")
+    patched.lm_head.register_forward_hook(lambda module, args, logits: hook(logits))
+    with pytest.raises(RuntimeError, match="their gradient"):
+        patched(**batch()).loss.backward()
+
+
+@pytest.mark.parametrize("family", ["gemma2", "granite"])
+def test_a_hook_may_round_the_logits(family):
+    own = tiny(family)
+    own.lm_head.register_forward_hook(lambda module, args, logits: logits.bfloat16())
+    check(patch(copy.deepcopy(own)), own, tolerance=0.02)
+
+
+def test_the_head_may_move_its_input_to_another_device():
+    model = patch(tiny("llama"))
+    head = model.lm_head.to("meta")
+    head.forward = lambda hidden: nn.Linear.forward(head, hidden.to("meta"))
+    assert model(**batch()).loss.is_meta
+
+
+@pytest.mark.parametrize("count", [None, 0, torch.tensor(0)])
+def test_a_batch_without_labels_adds_nothing(count):
+    inputs = batch() | {"labels": torch.full((3, 11), -100), "num_items_in_batch": count}
+    assert not any(value.any() for value in loss_and_gradients(pair("llama")[0], inputs).values())
+
+
+def test_patching_under_autocast_leaves_no_stale_weights():
+    with torch.autocast("cpu"):
+        check(*pair("llama"), tolerance=0.04)
 
 
 def test_mistakes_leave_the_model_usable():

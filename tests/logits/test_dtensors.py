@@ -206,3 +206,14 @@ def test_a_mistake_raises_on_every_rank(ranks_of_size, placement, function, targ
         assert isinstance(result, Exception)
         with pytest.raises(error, match=message):
             raise result
+
+
+@pytest.mark.parametrize(
+    ("function", "placement"),
+    [(test_token_scores.fused, S0), (torchops.linear_cross_entropy, R)],
+)
+def test_plain_features_that_may_differ_by_rank_are_refused(ranks_of_size, function, placement):
+    layout = ((2,), {"linear_weight": [placement]})
+    for result in ranks_of_size(2).attempt(on_a_rank, function, problem("cpu"), *layout, {}):
+        assert isinstance(result, TypeError)
+        assert "DTensor.from_local" in str(result)

@@ -10,7 +10,7 @@ import contextlib
 import threading
 import weakref
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -19,30 +19,24 @@ from torch.utils.checkpoint import checkpoint
 
 from torchops._harness import modes, private
 from torchops._numerics import divide_or_zero
+from torchops.compat._transformers_rows import (
+    CHANGED,
+    EnteringTheLoss,
+    Formula,
+    LeavingTheLayer,
+    known_row,
+    rounding,
+    stand_in,
+)
 from torchops.logits import (
     cross_entropy,
     default_chunk_size,
+    has_dtensor,
     linear_cross_entropy,
     plain_parameters,
 )
 
-_CHANGED = (
-    "torchops.compat.transformers: since it was patched, this model has changed what it does with "
-    "its logits or labels, so the fused loss is no longer its own. Call patch(model) again"
-)
 _locks: "weakref.WeakKeyDictionary[nn.Module, Any]" = weakref.WeakKeyDictionary()
-
-
-class Formula(NamedTuple):
-    """What a model does between its output layer and its loss."""
-
-    logit_scale: float
-    softcap: float | None
-    passes_options: bool  # such as `shift_labels`, from its forward to its `loss_function`
-
-    def logits(self, output: Tensor) -> Tensor:
-        scaled = output * self.logit_scale
-        return torch.tanh(scaled / self.softcap) * self.softcap if self.softcap else scaled
 
 
 class Refusal(ValueError):
@@ -81,7 +75,8 @@ def call_with_parts(
                 return own(*args, **kwargs)
             if len(args) != 1 or kwargs:
                 raise refusal(model, "its output layer takes more than the hidden states")
-            return head_forward(own, plain_parameters(head) if is_inherited else None, args[0])
+            result = head_forward(own, plain_parameters(head) if is_inherited else None, args[0])
+            return _replicated_like(args[0], result)
 
         head.__dict__["forward"], model.loss_function = forward, loss_function
         try:
@@ -92,6 +87,19 @@ def call_with_parts(
                 del head.__dict__["forward"]
             else:
                 head.__dict__["forward"] = own
+
+
+def _replicated_like(hidden: Any, result: Tensor) -> Tensor:
+    """The hooks of a tensor-parallel layer expect a DTensor."""
+    if has_dtensor(result) or not has_dtensor(hidden):
+        return result
+    replicated: Tensor = type(hidden).from_local(result, hidden.device_mesh)
+    return replicated
+
+
+def whole(tensor: Any) -> Tensor:
+    result: Tensor = tensor.full_tensor() if has_dtensor(tensor) else tensor
+    return result
 
 
 class FusedCall:
@@ -115,7 +123,7 @@ class FusedCall:
     def checked(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """The model's output, without logits."""
         output, is_faithful = self.run(forward, args, kwargs)
-        private.assert_on_device(is_faithful, _CHANGED)
+        private.assert_on_device(is_faithful, CHANGED)
         if isinstance(output, tuple):
             return tuple([None if place == 1 else part for place, part in enumerate(output)])
         return type(output)(**{name: part for name, part in output.items() if name != "logits"})
@@ -145,16 +153,19 @@ class FusedCall:
                 f"the output layer, got {target.shape[0]}"
             )
         if parameters is None:
-            self._total = self._total_by_chunks(own, hidden, target)
+            total = self._total_by_chunks(own, hidden, target)
         else:
             weight, bias = parameters
             self._check_classes(weight.shape[0])
-            self._total = linear_cross_entropy(
+            total = linear_cross_entropy(
                 hidden, weight, target, linear_bias=bias, **self._options()
             )
-        rows = _known_rows(self._vocab_size, self._total.device)
-        # FSDP starts a layer's backward from a hook on its output, so that must lead to the loss.
-        return _depending_on(rows, self._total) if self._has_hooks else rows
+        self._total = whole(total)
+        self._known = known_row(self._vocab_size, total.device)
+        if not self._has_hooks:
+            return stand_in(self._known)
+        rows: Tensor = LeavingTheLayer.apply(self._total, self._known, *self._formula[:2])  # type: ignore[no-untyped-call]
+        return rows
 
     def _total_by_chunks(
         self, head: Callable[[Tensor], Tensor], hidden: Tensor, target: Tensor
@@ -164,6 +175,7 @@ class FusedCall:
         def chunk_loss(features: Tensor, labels: Tensor) -> Tensor:
             logits = head(features.unsqueeze(0)).squeeze(0)
             self._check_classes(logits.shape[1])
+            labels = labels.to(logits.device)  # Under a device map, the layer moves its input.
             return cross_entropy(logits, labels, dtype=torch.float32, **self._options())
 
         size = self._chunk_size or default_chunk_size(
@@ -196,38 +208,27 @@ class FusedCall:
             raise refusal(self._model, "its loss is not one cross-entropy of its output layer")
         if logits.shape != (1, 2, self._vocab_size) or vocab_size != self._vocab_size:
             raise refusal(self._model, "its loss leaves out some of its logits, or adds others")
-        if logits.requires_grad and not self._has_hooks:
-            raise refusal(self._model, "it learns a change of its logits after its output layer")
+        if logits.requires_grad != (self._has_hooks and total.requires_grad):
+            raise refusal(
+                self._model, "it changes its logits' gradient, or learns a change of them"
+            )
         target = _next_tokens(labels, ignore_index, shift_labels).to(total.device)
         if target.shape != self._target.shape or ignore_index != self._ignore_index:
             raise refusal(self._model, "its loss has other labels than it was given")
         self._logits = logits = logits.to(total.device)
-        expected = self._formula.logits(_known_rows(self._vocab_size, total.device)[0, 0])
-        matches = torch.isclose(logits[0, 0].detach().float(), expected, rtol=1e-5, atol=0)
+        actual, expected = logits[0, 0].detach().float(), self._formula.logits(self._known)
+        matches = torch.isclose(actual, expected, rtol=rounding(logits.dtype), atol=0)
         self._is_faithful = matches.all() & (target == self._target.to(total.device)).all()
 
-        loss = total.float()
-        loss = _depending_on(loss, logits[0, 0, 0].float()) if self._has_hooks else loss
+        if self._has_hooks:
+            total = EnteringTheLoss.apply(total, logits, self._known)  # type: ignore[no-untyped-call]
         if num_items_in_batch is None:
-            return divide_or_zero(loss, (target != ignore_index).sum().float())
-        if isinstance(num_items_in_batch, Tensor):
-            num_items_in_batch = num_items_in_batch.to(loss.device)
-        return loss / num_items_in_batch
+            num_items_in_batch = (target != ignore_index).sum()
+        count = torch.as_tensor(num_items_in_batch).to(self._known.device, torch.float32)
+        return divide_or_zero(total.float(), count)
 
 
 def _next_tokens(labels: Tensor, ignore_index: int, shift_labels: Tensor | None) -> Tensor:
     if shift_labels is None:
         shift_labels = F.pad(labels, (0, 1), value=ignore_index)[..., 1:]
     return shift_labels.reshape(-1)
-
-
-def _known_rows(classes: int, device: torch.device) -> Tensor:
-    """Numbers of both signs from 1/16 to 4096, which show a cap, a bias or a mask; and NaN."""
-    index = torch.arange(classes, device=device)
-    numbers = torch.exp2((index % 17 - 4).float()) * (1 - index % 2 * 2)
-    return torch.stack([numbers, torch.full_like(numbers, torch.nan)]).unsqueeze(0)
-
-
-def _depending_on(value: Tensor, other: Tensor) -> Tensor:
-    """`value`, whose backward gives `other` a gradient of 0."""
-    return value.where(torch.ones((), dtype=torch.bool, device=value.device), other.to(value.dtype))

@@ -1,21 +1,24 @@
 """Finds a transformers model's formula, and checks the fused loss against its own."""
 
 import contextlib
-import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 
+from torchops._harness import private
 from torchops._numerics import widest_dtype
 from torchops.compat._transformers_call import (
-    Formula,
     FusedCall,
     Refusal,
     call_with_parts,
+    output_layer,
     refusal,
+    whole,
 )
+from torchops.compat._transformers_rows import Formula, known_row, rounding
 
 # No cap bends the first, and every cap flattens the second.
 _TINY, _HUGE = 2.0**-20, 2.0**60
@@ -24,12 +27,15 @@ _TINY, _HUGE = 2.0**-20, 2.0**60
 def proven_formula(model: Any, forward: Callable[..., Any]) -> Formula:
     """`forward` is the model's own. Neither the model nor any random state is changed."""
     try:
-        with _in_eval_mode(model), torch.no_grad():
+        with _in_eval_mode(model):
             return _Trials(model, forward).prove()
     except (Refusal, torch.OutOfMemoryError):
         raise
     except Exception as error:
         raise refusal(model, f"a trial on a few token ids and labels failed ({error})") from error
+    finally:
+        # Autocast would hand the weights that it cast without gradients to the next call.
+        torch.clear_autocast_cache()
 
 
 @contextlib.contextmanager
@@ -66,8 +72,8 @@ class _Trials:
         own_loss, layer_output, own_logits = self._unfused()
         formula = self._measured_formula(layer_output)
         # As far as the model's own rounding can move a logit.
-        rounding = 8 * max(torch.finfo(layer_output.dtype).eps, 1e-6)
-        tolerance = rounding * (1 + own_logits.nan_to_num(0, 0, 0).abs().max())
+        error = 2 * max(rounding(layer_output.dtype), rounding(own_logits.dtype))
+        tolerance = error * (1 + own_logits.float().nan_to_num(0, 0, 0).abs().max())
         other_formula = "it does more to its logits than scale and cap them"
         if not ((formula.logits(layer_output.float()) - own_logits).abs() <= tolerance).all():
             raise refusal(self._model, other_formula)
@@ -82,11 +88,13 @@ class _Trials:
         if not (output[0].to(own_loss.device) - own_loss).abs().max() <= tolerance:
             reason = f"on a few tokens the fused loss is {output[0]}, and its own {own_loss}"
             raise refusal(self._model, reason)
+        if private.has_no_hooks(output_layer(self._model)):  # If it has, each backward checks.
+            self._check_gradient(formula, layer_output)
         return formula
 
     def _forward(self, **options: Any) -> Any:
         devices = [] if self._device.type == "cpu" else [self._device]
-        with torch.random.fork_rng(devices, device_type=self._device.type):
+        with torch.random.fork_rng(devices, device_type=self._device.type), torch.no_grad():
             return self._own_forward(**self._inputs, **options)
 
     def _unfused(self) -> tuple[Tensor, Tensor, Tensor]:
@@ -98,7 +106,7 @@ class _Trials:
             return outputs[-1].clone()  # Some models change it in place.
 
         def loss_function(logits: Tensor, *args: Any, **kwargs: Any) -> Any:
-            logits_seen.append(logits.float())
+            logits_seen.append(logits)
             return own_loss_function(logits, *args, **kwargs)
 
         loss = call_with_parts(self._model, head_forward, loss_function, self._forward)[0]
@@ -107,23 +115,46 @@ class _Trials:
             raise refusal(self._model, reason)
         if outputs[0].shape != logits_seen[0].shape:
             raise refusal(self._model, "its loss leaves out some of its logits, or adds others")
-        return loss, outputs[0].to(loss.device), logits_seen[0].to(loss.device)
+        return loss, whole(outputs[0]).to(loss.device), logits_seen[0].to(loss.device)
 
-    def _measured_formula(self, layer_output: Tensor) -> Formula:
-        """From what becomes of a tiny logit and a huge one."""
-        seen: dict[str, Any] = {}
+    def _given_to_the_loss(self, layer_output: Tensor) -> tuple[Tensor, dict[str, Any]]:
+        """The logits and the options, if that is what the output layer gives."""
+        seen = []
 
         def head_forward(*_: object) -> Tensor:
-            known = torch.full_like(layer_output, _TINY, dtype=widest_dtype(layer_output))
-            known[0, 1] = _HUGE
-            return known
+            torch.set_grad_enabled(True)  # For the rest of the call, to show what else is learned.
+            return layer_output.clone()
 
         def loss_function(logits: Tensor, *_: Any, **options: Any) -> Tensor:
-            seen.update(options, logits=logits[0, :2, 0].tolist())
-            return logits.new_zeros((), dtype=torch.float32)
+            seen.append((logits, options))
+            return torch.zeros((), device=logits.device)
 
         options = {"shift_labels": self._inputs["labels"]}
         call_with_parts(self._model, head_forward, loss_function, lambda: self._forward(**options))
-        scale, ceiling = seen["logits"][0] / _TINY, abs(seen["logits"][1])
-        is_capped = not math.isclose(ceiling, abs(scale) * _HUGE, rel_tol=1e-3)
-        return Formula(scale, ceiling if is_capped else None, "shift_labels" in seen)
+        if seen[0][0].requires_grad:
+            raise refusal(self._model, "it learns a change of its logits after its output layer")
+        return seen[0]
+
+    def _measured_formula(self, like: Tensor) -> Formula:
+        """From what becomes of tiny logits, and of a huge one."""
+        known = torch.empty_like(like, dtype=widest_dtype(like))
+        # Many, so that a half type's rounding averages out.
+        known[:] = _TINY * (1 + torch.arange(like.shape[-1], device=like.device) % 128 / 128)
+        known[0, 1] = _HUGE
+        logits, options = self._given_to_the_loss(known)
+        scale, ceiling = (
+            (logits[0, 0].to(known) / known[0, 0]).mean().item(),
+            logits[0, 1, 0].item(),
+        )
+        scale = 1.0 if abs(scale - 1) < torch.finfo(logits.dtype).eps / 4 else scale
+        is_capped = abs(ceiling) < abs(scale) * _HUGE / 2
+        return Formula(scale, abs(ceiling) if is_capped else None, "shift_labels" in options)
+
+    def _check_gradient(self, formula: Formula, like: Tensor) -> None:
+        """In forward mode, as a backward pass would set off FSDP's."""
+        known = known_row(like.shape[-1], like.device).expand(like.shape).contiguous()
+        with forward_ad.dual_level():
+            logits, _ = self._given_to_the_loss(forward_ad.make_dual(known, torch.ones_like(known)))
+            slope = forward_ad.unpack_dual(logits).tangent
+        if slope is None or not formula.is_slope(slope.to(known), known, logits.dtype):
+            raise refusal(self._model, "it changes the gradient of its logits")

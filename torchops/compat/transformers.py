@@ -12,8 +12,9 @@ from torch import nn
 from torchops._checks import check_flag
 from torchops._harness import modes
 from torchops._harness.subclasses import is_plain_tensor
-from torchops.compat._transformers_call import Formula, FusedCall, refusal
+from torchops.compat._transformers_call import FusedCall, refusal
 from torchops.compat._transformers_proof import proven_formula
+from torchops.compat._transformers_rows import Formula
 
 __all__ = ["patch"]
 
@@ -68,7 +69,10 @@ def patch(model: _Model, *, keep_logits_in_eval: bool = False) -> _Model:
 
     vars(inner)[_STATE] = state
     if not is_patched:
-        _bind(inner, _fused_forward(signature))
+        forward = _fused_forward(signature)
+        if wrapped := getattr(own_forward, "__wrapped__", None):  # accelerate unwraps by these.
+            vars(forward)["__wrapped__"] = wrapped
+        _bind(inner, forward)
     return model
 
 

@@ -42,7 +42,7 @@ def cross_entropy(
 ) -> Tensor:
     """A fused drop-in for :func:`torch.nn.functional.cross_entropy`.
 
-    Forward reads the logits once and keeps a few numbers a row; backward reads them once more and
+    Forward reads the logits once and keeps a few numbers per row; backward reads them once more and
     writes the gradient. DTensors may be sharded over rows or classes, and give a DTensor.
 
     Args:
@@ -64,7 +64,7 @@ def cross_entropy(
             without a copy.
 
     Returns:
-        One number, or for ``"none"`` one a row: ``()``, ``(N,)`` or ``(N, *S)``. Its dtype is
+        One number, or for ``"none"`` one per row: ``()``, ``(N,)`` or ``(N, *S)``. Its dtype is
         ``dtype``, or else the input's; under autocast, half types then give float32.
 
     Raises:

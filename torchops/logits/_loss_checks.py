@@ -78,5 +78,5 @@ def check_weight(weight: Tensor, input: Tensor, classes: int) -> None:
     check_device("weight", weight, "input", input.device)
     if weight.shape != (classes,):
         raise ValueError(
-            f"weight must have shape ({classes},), one value a class, got {tuple(weight.shape)}"
+            f"weight must have shape ({classes},), one value per class, got {tuple(weight.shape)}"
         )

@@ -54,6 +54,13 @@ class Spread:
                 if axis == classes[1] and self._mesh.size(index) > 1:
                     self._class_split = index
         tensor, other = rows
+        # Sharded classes compare the ranks' labels. Nothing else would notice that batches differ.
+        checked_ranks = self._mesh.size(self._class_split) if self.splits_classes else 1
+        if not has_dtensor(tensor) and self._mesh.size() > checked_ranks:
+            raise TypeError(
+                "input must be a DTensor too. If each rank has its own batch, as under FSDP, pass "
+                "DTensor.from_local(input, mesh, [Shard(0)]), and the same for the target"
+            )
         self.row_shape = tensor.shape[:other] + tensor.shape[other + 1 :]
         self._row_axes = [
             None
