@@ -9,7 +9,7 @@ namespace {
 
 // The grid has a copy for each panel of each item.
 template <class T, int Width>
-__global__ void __launch_bounds__(kWindowThreads, Width * sizeof(T) <= 16 ? 6 : 2)
+__global__ void __launch_bounds__(kWindowThreads, Width * sizeof(T) <= 16 ? 4 : 2)
     sum_window(cuda::RepeatedGrid grid, const __grid_constant__ Window<T> window, WindowSum<T> sum,
                int panels) {
   const int64_t point = grid.block() * kWindowThreads + threadIdx.x;
