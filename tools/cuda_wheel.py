@@ -36,6 +36,8 @@ def toolkit_environment(major: str) -> dict[str, str]:
         options = ["--yes", "--quiet", "--prefix", str(home), "--override-channels"]
         packages = ["--channel=conda-forge", f"cuda-version={version}", *CONDA_PACKAGES]
         subprocess.run(["micromamba", "create", *options, *packages], check=True)
+    for name in ("libstdc++.so", "libgcc_s.so"):  # The linker would prefer these to the system's.
+        (home / "lib" / name).unlink(missing_ok=True)
     path = os.pathsep.join([str(home / "bin"), *os.get_exec_path()])
     return environment | {"CUDA_HOME": str(home), "PATH": path}
 

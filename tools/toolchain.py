@@ -93,8 +93,9 @@ def find_toolkit() -> tuple[Path, str] | None:
     version = re.search(r"release (\d+\.\d+)", banner.stdout)
     if version is None:
         return None
-    top = re.search(r"^#\$ TOP=(.+)$", dry_run.stderr, re.MULTILINE)
-    return Path(top[1]).resolve() if top else Path(nvcc).parents[1], version[1]
+    # Not its TOP: conda's is a subfolder, whose link to nvcc finds no headers.
+    here = re.search(r"^#\$ _HERE_=(.+)$", dry_run.stderr, re.MULTILINE)
+    return (Path(here[1]).resolve() if here else Path(nvcc).parent).parent, version[1]
 
 
 def nvcc_complaint(home: Path) -> str | None:

@@ -20,7 +20,7 @@ from tools.native_build import ROOT
 NVCC = """#!/bin/sh
 case "$1" in
   --version) echo "Cuda compilation tools, release {version}, V{version}.88" ;;
-  --dryrun) echo '#$ TOP={home}/bin/..' >&2 ;;
+  --dryrun) printf '#$ _HERE_={home}/bin\\n#$ TOP={home}/bin/../targets/x86_64-linux\\n' >&2 ;;
   --list-gpu-code) echo {codes} ;;
   *) {on_compile} ;;
 esac
