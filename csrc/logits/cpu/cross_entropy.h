@@ -6,7 +6,7 @@
 #include <stdexcept>
 #include <string>
 
-#include "logits/cpu/panel.h"
+#include "logits/cpu/transposed.h"
 
 namespace torchops::logits {
 
@@ -106,16 +106,16 @@ TORCHOPS_INLINE T weight_of(const T* weight, int index) {
   return weight ? weight[index] : 1;
 }
 
-// The panels of one thread: none along rows, and the second only for probabilities.
+// One thread's transposed spans: none along rows, and the second only for probabilities.
 template <class T>
-struct Panels {
-  std::optional<Panel<T>> input;
-  std::optional<Panel<T>> probabilities;
+struct TransposedOperands {
+  std::optional<TransposedSpan<T>> input;
+  std::optional<TransposedSpan<T>> probabilities;
 
-  Panels(const CrossEntropy& problem, const Tiling& tiling) {
-    if (tiling.along_rows()) return;
-    input.emplace(tiling);
-    if (problem.probabilities.data) probabilities.emplace(tiling);
+  TransposedOperands(const CrossEntropy& problem, const Spans& spans) {
+    if (spans.along_rows()) return;
+    input.emplace(spans);
+    if (problem.probabilities.data) probabilities.emplace(spans);
   }
 
   void load(const CrossEntropy& problem, int64_t span_index) {

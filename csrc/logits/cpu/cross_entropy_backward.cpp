@@ -88,7 +88,7 @@ void backward_rows(const CrossEntropy& problem, const Loss<T, Math>& loss, const
   }
 }
 
-// Replaces the values and the probabilities of a panel's group by their gradients.
+// Replaces the values and the probabilities of a transposed group by their gradients.
 template <class T>
 void backward_group(const CrossEntropy& problem, const Loss<T, Math> loss, const Slope<T> slope,
                     const GroupTargets<T>& targets, Native<T>* values, Native<T>* probabilities) {
@@ -118,30 +118,30 @@ template <class Stored, class T = Compute<Stored>>
 void backward(const CrossEntropy& problem, Source upstream, Sink grad_input,
               Sink grad_probabilities) {
   const auto loss = Loss<T, Math>(problem).on_device(problem);
-  const Tiling tiling(problem.geometry, problem.input.dtype, /*least_vectors=*/4);
+  const Spans spans(problem.geometry, problem.input.dtype, /*least_vectors=*/4);
   // Writing over what was just read finds its lines in the cache already.
-  const bool streams = tiling.streams() && grad_input.data != problem.input.data;
-  tiling.in_parallel([&](int64_t begin, int64_t end) {
-    Panels<T> panels(problem, tiling);
+  const bool streams = spans.streams() && grad_input.data != problem.input.data;
+  spans.in_parallel([&](int64_t begin, int64_t end) {
+    TransposedOperands<T> operands(problem, spans);
     for (int64_t index = begin; index < end; ++index) {
-      const Span span = tiling[index];
+      const Span span = spans[index];
       const SpanTargets<T> span_targets(problem, span);
-      panels.load(problem, index);
+      operands.load(problem, index);
       for (int row = 0; row < span.count; row += kLanes<T>) {
         const Span group{span.first + row, std::min(span.count - row, kLanes<T>)};
         const GroupTargets<T> targets = span_targets.group(row);
         const Slope<T> slope = group_slope(problem, loss, upstream, group, targets);
-        if (panels.input) {
-          backward_group(problem, loss, slope, targets, panels.input->group(row),
-                         panels.probabilities_of(row));
+        if (operands.input) {
+          backward_group(problem, loss, slope, targets, operands.input->group(row),
+                         operands.probabilities_of(row));
         } else {
           backward_rows<Stored>(problem, loss, slope, group, targets, streams, grad_input,
                                 grad_probabilities);
         }
       }
-      if (!panels.input) continue;
-      panels.input->store(grad_input, index);
-      if (grad_probabilities.data) panels.probabilities->store(grad_probabilities, index);
+      if (!operands.input) continue;
+      operands.input->store(grad_input, index);
+      if (grad_probabilities.data) operands.probabilities->store(grad_probabilities, index);
     }
   });
 }

@@ -77,7 +77,7 @@ Sums<T> sum_rows(const CrossEntropy& problem, const Loss<T, Math>& loss, Span gr
   return sums;
 }
 
-// The same for a group of a panel, whose values become the logits.
+// The same for a transposed group, whose values become the logits.
 template <class T>
 Sums<T> sum_group(const CrossEntropy& problem, const Loss<T, Math> loss, Native<T>* values,
                   const Native<T>* probabilities, const GroupTargets<T>& targets) {
@@ -156,7 +156,7 @@ void store_totals(const CrossEntropy& problem, Totals totals, Sink result) {
 
 template <class Stored, class T = Compute<Stored>>
 Totals forward_span(const CrossEntropy& problem, const Loss<T, Math>& loss, Span span,
-                    Panels<T>& panels, Sink row_losses) {
+                    TransposedOperands<T>& operands, Sink row_losses) {
   using V = Native<T>;
   const SpanTargets<T> span_targets(problem, span);
   V total_loss{};
@@ -164,9 +164,9 @@ Totals forward_span(const CrossEntropy& problem, const Loss<T, Math>& loss, Span
   for (int row = 0; row < span.count; row += kLanes<T>) {
     const Span group{span.first + row, std::min(span.count - row, kLanes<T>)};
     const GroupTargets<T> targets = span_targets.group(row);
-    const Sums<T> sums = panels.input ? sum_group(problem, loss, panels.input->group(row),
-                                                  panels.probabilities_of(row), targets)
-                                      : sum_rows<Stored>(problem, loss, group, targets);
+    const Sums<T> sums = operands.input ? sum_group(problem, loss, operands.input->group(row),
+                                                    operands.probabilities_of(row), targets)
+                                        : sum_rows<Stored>(problem, loss, group, targets);
     if (problem.is_shard()) {
       store_shard_sums<T>(problem, group, sums, targets.counted);
       continue;
@@ -185,13 +185,13 @@ Totals forward_span(const CrossEntropy& problem, const Loss<T, Math>& loss, Span
 template <class Stored, class T = Compute<Stored>>
 void forward(const CrossEntropy& problem, Sink result) {
   const auto loss = Loss<T, Math>(problem).on_device(problem);
-  const Tiling tiling(problem.geometry, problem.input.dtype, /*least_vectors=*/4);
-  std::vector<Totals> span_totals(tiling.count());
-  tiling.in_parallel([&](int64_t begin, int64_t end) {
-    Panels<T> panels(problem, tiling);
+  const Spans spans(problem.geometry, problem.input.dtype, /*least_vectors=*/4);
+  std::vector<Totals> span_totals(spans.count());
+  spans.in_parallel([&](int64_t begin, int64_t end) {
+    TransposedOperands<T> operands(problem, spans);
     for (int64_t span = begin; span < end; ++span) {
-      panels.load(problem, span);
-      span_totals[span] = forward_span<Stored>(problem, loss, tiling[span], panels, result);
+      operands.load(problem, span);
+      span_totals[span] = forward_span<Stored>(problem, loss, spans[span], operands, result);
     }
   });
 

@@ -1,6 +1,6 @@
 // Softmax and log-softmax. A row comes from memory once; later passes find it in a cache, and the
 // pass that computes most fetches the next row meanwhile.
-#include "logits/cpu/panel.h"
+#include "logits/cpu/transposed.h"
 
 namespace torchops::logits {
 namespace {
@@ -98,12 +98,13 @@ void softmax_backward_row(const Stored* output, const Stored* upstream, Stored* 
 }
 
 // A span in planes, each class of which is a run of `rows`. There is too little arithmetic here to
-// hide a panel's copies, so the runs are read where they lie. The next span starts `ahead` later.
+// hide the copies of a transpose, so the runs are read where they lie. The next span starts `ahead`
+// later.
 template <class Stored>
-void softmax_backward_span(const Tiling& tiling, const Stored* output, const Stored* upstream,
+void softmax_backward_span(const Spans& spans, const Stored* output, const Stored* upstream,
                            Stored* gradient, int rows, int64_t ahead, bool log) {
   using T = Compute<Stored>;
-  const Geometry geometry = tiling.geometry();
+  const Geometry geometry = spans.geometry();
   alignas(kCacheLine) T sums[kMaxSpanRows];
   alignas(kCacheLine) T block_sums[kMaxSpanRows];
   std::fill_n(sums, rows, T(0));
@@ -122,7 +123,7 @@ void softmax_backward_span(const Tiling& tiling, const Stored* output, const Sto
   }
   for (int c = 0; c < geometry.classes; ++c) {
     const int64_t plane = c * geometry.inner;
-    write_run(gradient + plane, rows, tiling.streams(), [&](auto place) TORCHOPS_LOOP_BODY {
+    write_run(gradient + plane, rows, spans.streams(), [&](auto place) TORCHOPS_LOOP_BODY {
       prefetch(output + plane + place.index, ahead);
       prefetch(upstream + plane + place.index, ahead);
       place.write(gradient + plane,
@@ -144,56 +145,56 @@ void softmax_backward_group(const V* output, V* upstream, int classes, bool log)
 }
 
 template <class T>
-void softmax_panels(const Tiling& tiling, bool log, Source input, Sink output) {
-  tiling.in_parallel([&](int64_t begin, int64_t end) {
-    Panel<T> panel(tiling);
+void softmax_transposed(const Spans& spans, bool log, Source input, Sink output) {
+  spans.in_parallel([&](int64_t begin, int64_t end) {
+    TransposedSpan<T> transposed(spans);
     for (int64_t span = begin; span < end; ++span) {
-      panel.load(input, span);
-      for (int row = 0, rows = tiling[span].count; row < rows; row += kLanes<T>) {
-        softmax_group(panel.group(row), tiling.geometry().classes, log);
+      transposed.load(input, span);
+      for (int row = 0, rows = spans[span].count; row < rows; row += kLanes<T>) {
+        softmax_group(transposed.group(row), spans.geometry().classes, log);
       }
-      panel.store(output, span);
+      transposed.store(output, span);
     }
   });
 }
 
 template <class Stored>
-void softmax_backward_rows(const Tiling& tiling, bool log, const Stored* output,
+void softmax_backward_rows(const Spans& spans, bool log, const Stored* output,
                            const Stored* upstream, Stored* gradient) {
-  const int classes = tiling.geometry().classes;
-  tiling.rows_in_parallel([&](int64_t start, int64_t rows) {
+  const int classes = spans.geometry().classes;
+  spans.rows_in_parallel([&](int64_t start, int64_t rows) {
     for (int64_t row = 0; row < rows; ++row, start += classes) {
       softmax_backward_row(output + start, upstream + start, gradient + start, classes, log,
-                           tiling.streams());
+                           spans.streams());
     }
   });
 }
 
 template <class Stored>
-void softmax_backward_planes(const Tiling& tiling, bool log, const Stored* output,
+void softmax_backward_planes(const Spans& spans, bool log, const Stored* output,
                              const Stored* upstream, Stored* gradient) {
-  tiling.in_parallel([&](int64_t begin, int64_t end) {
+  spans.in_parallel([&](int64_t begin, int64_t end) {
     for (int64_t index = begin; index < end; ++index) {
-      const Span span = tiling[index];
-      const int64_t start = tiling.geometry().start(span.first);
-      const int64_t ahead = tiling.geometry().start(span.first + span.count) - start;
-      softmax_backward_span(tiling, output + start, upstream + start, gradient + start, span.count,
+      const Span span = spans[index];
+      const int64_t start = spans.geometry().start(span.first);
+      const int64_t ahead = spans.geometry().start(span.first + span.count) - start;
+      softmax_backward_span(spans, output + start, upstream + start, gradient + start, span.count,
                             ahead, log);
     }
   });
 }
 
 template <class T>
-void softmax_backward_panels(const Tiling& tiling, bool log, Source output, Source upstream,
-                             Sink gradient) {
-  tiling.in_parallel([&](int64_t begin, int64_t end) {
-    Panel<T> outputs(tiling);
-    Panel<T> gradients(tiling);
+void softmax_backward_transposed(const Spans& spans, bool log, Source output, Source upstream,
+                                 Sink gradient) {
+  spans.in_parallel([&](int64_t begin, int64_t end) {
+    TransposedSpan<T> outputs(spans);
+    TransposedSpan<T> gradients(spans);
     for (int64_t span = begin; span < end; ++span) {
       outputs.load(output, span);
       gradients.load(upstream, span);
-      for (int row = 0, rows = tiling[span].count; row < rows; row += kLanes<T>) {
-        softmax_backward_group(outputs.group(row), gradients.group(row), tiling.geometry().classes,
+      for (int row = 0, rows = spans[span].count; row < rows; row += kLanes<T>) {
+        softmax_backward_group(outputs.group(row), gradients.group(row), spans.geometry().classes,
                                log);
       }
       gradients.store(gradient, span);
@@ -204,32 +205,33 @@ void softmax_backward_panels(const Tiling& tiling, bool log, Source output, Sour
 }  // namespace
 
 void softmax(const Geometry& geometry, bool log, Source input, Sink output) {
-  const Tiling tiling(geometry, input.dtype, /*least_vectors=*/2);
-  if (tiling.along_rows()) {
+  const Spans spans(geometry, input.dtype, /*least_vectors=*/2);
+  if (spans.along_rows()) {
     visit_dtype_pair(input.dtype, output.dtype, [&]<class In, class Out>() {
-      tiling.rows_in_parallel([&](int64_t start, int64_t rows) {
+      spans.rows_in_parallel([&](int64_t start, int64_t rows) {
         softmax_rows(input.as<In>() + start, output.as<Out>() + start, rows, geometry.classes, log,
-                     tiling.streams());
+                     spans.streams());
       });
     });
   } else {
-    visit_compute(input.dtype, [&]<class T>() { softmax_panels<T>(tiling, log, input, output); });
+    visit_compute(input.dtype,
+                  [&]<class T>() { softmax_transposed<T>(spans, log, input, output); });
   }
 }
 
 void softmax_backward(const Geometry& geometry, bool log, Source output, Source upstream,
                       Sink gradient) {
-  const Tiling tiling(geometry, output.dtype, /*least_vectors=*/1,
-                      /*least_planar_rows=*/kMaxSpanRows);
-  if (tiling.along_rows() || tiling.in_planes()) {
+  const Spans spans(geometry, output.dtype, /*least_vectors=*/1,
+                    /*least_planar_rows=*/kMaxSpanRows);
+  if (spans.along_rows() || spans.in_planes()) {
     visit_dtype(output.dtype, [&]<class Stored>() {
       const auto kernel =
-          tiling.along_rows() ? softmax_backward_rows<Stored> : softmax_backward_planes<Stored>;
-      kernel(tiling, log, output.as<Stored>(), upstream.as<Stored>(), gradient.as<Stored>());
+          spans.along_rows() ? softmax_backward_rows<Stored> : softmax_backward_planes<Stored>;
+      kernel(spans, log, output.as<Stored>(), upstream.as<Stored>(), gradient.as<Stored>());
     });
   } else {
     visit_compute(output.dtype, [&]<class T>() {
-      softmax_backward_panels<T>(tiling, log, output, upstream, gradient);
+      softmax_backward_transposed<T>(spans, log, output, upstream, gradient);
     });
   }
 }

@@ -2,7 +2,7 @@
 // rows then need no reduction across lanes, and one kernel serves every layout and stored type.
 #pragma once
 
-#include "logits/cpu/tiling.h"
+#include "logits/cpu/spans.h"
 
 namespace torchops::logits {
 
@@ -26,9 +26,9 @@ struct Prefetcher {
 };
 
 template <class T>
-class Panel {
+class TransposedSpan {
  public:
-  explicit Panel(const Tiling& tiling);
+  explicit TransposedSpan(const Spans& spans);
 
   // Takes the rows of a span; the lanes past its end hold zeros.
   void load(Source source, int64_t span_index);
@@ -45,7 +45,7 @@ class Panel {
   void load_flat(Span span);
   void store_flat(Span span);
 
-  const Tiling& tiling_;
+  const Spans& spans_;
   int classes_;
   int64_t pitch_;  // Vectors from one group to the next.
   Buffer<Native<T>> memory_;

@@ -1,9 +1,9 @@
-#include "logits/cpu/tiling.h"
+#include "logits/cpu/spans.h"
 
 namespace torchops::logits {
 namespace {
 
-// Panels stay in the L1 cache; one that is not in planes shares it with its flat copy.
+// Transposed spans stay in the L1 cache; one that is not in planes shares it with its flat copy.
 constexpr int kPlanarSpanBytes = 12 << 10;
 constexpr int kFlatSpanBytes = 6 << 10;
 constexpr int kMostPlanarSpanBytes = 512 << 10;
@@ -17,11 +17,11 @@ const int kAlignment = 1;
 const bool kSkipsRowGaps = false;
 
 bool needs_contiguous_rows(const Geometry& geometry) {
-  // A panel would have empty lanes, be filled a number at a time, and outgrow the caches.
+  // A transposed span would have empty lanes, be filled a number at a time, and outgrow the caches.
   return geometry.inner > 1 && geometry.inner < 16 && geometry.classes >= 4096;
 }
 
-Tiling::Tiling(const Geometry& geometry, DType dtype, int least_vectors, int least_planar_rows)
+Spans::Spans(const Geometry& geometry, DType dtype, int least_vectors, int least_planar_rows)
     : geometry_(geometry) {
   const bool is_double = dtype == DType::kFloat64;
   const int lanes = is_double ? kLanes<double> : kLanes<float>;
@@ -51,14 +51,14 @@ Tiling::Tiling(const Geometry& geometry, DType dtype, int least_vectors, int lea
   count_ = in_planes() ? geometry.outer * spans_per_slab_ : ceil_div(geometry.rows(), max_rows_);
 }
 
-Span Tiling::operator[](int64_t index) const {
+Span Spans::operator[](int64_t index) const {
   const int64_t slab = in_planes() ? index / spans_per_slab_ : 0;
   const int64_t place = (index - slab * spans_per_slab_) * max_rows_;
   const int64_t left = (in_planes() ? geometry_.inner : geometry_.rows()) - place;
   return {slab * geometry_.inner + place, static_cast<int>(std::min<int64_t>(left, max_rows_))};
 }
 
-void Tiling::in_parallel(const std::function<void(int64_t, int64_t)>& share) const {
+void Spans::in_parallel(const std::function<void(int64_t, int64_t)>& share) const {
   const int64_t grain = kLeastParallelElements / (int64_t{max_rows_} * geometry_.classes);
   parallel_for(count_, std::max<int64_t>(grain, 1), [&](int64_t begin, int64_t end) {
     share(begin, end);
@@ -66,7 +66,7 @@ void Tiling::in_parallel(const std::function<void(int64_t, int64_t)>& share) con
   });
 }
 
-void Tiling::rows_in_parallel(const std::function<void(int64_t, int64_t)>& share) const {
+void Spans::rows_in_parallel(const std::function<void(int64_t, int64_t)>& share) const {
   in_parallel([&](int64_t begin, int64_t end) {
     const int64_t first = begin * max_rows_;
     share(first * geometry_.classes, std::min(end * max_rows_, geometry_.rows()) - first);

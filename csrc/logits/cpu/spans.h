@@ -7,7 +7,7 @@
 namespace torchops::logits {
 
 constexpr int kMaxSpanRows = 1024;
-// Planes are only read fast in runs of several cache lines, even if a panel then goes to L2.
+// Planes are only read fast in runs of several cache lines, even if a span then goes to L2.
 constexpr int kLeastPlanarRows = 128;
 // About what it costs to wake the other threads.
 constexpr int64_t kLeastParallelElements = 16384;
@@ -20,12 +20,12 @@ struct Span {
 
 // Cuts the rows into spans that depend on the geometry alone, so that results do not depend on the
 // number of threads.
-class Tiling {
+class Spans {
  public:
-  // Contiguous rows of fewer than `least_vectors` vectors go through panels: there, the kernel's
+  // Contiguous rows of fewer than `least_vectors` vectors are transposed, as the kernel's
   // work for each row would cost more than transposing it.
-  Tiling(const Geometry& geometry, DType dtype, int least_vectors,
-         int least_planar_rows = kLeastPlanarRows);
+  Spans(const Geometry& geometry, DType dtype, int least_vectors,
+        int least_planar_rows = kLeastPlanarRows);
 
   // Whether a vector holds classes of one row. If not, it holds one class of several rows.
   bool along_rows() const { return along_rows_; }

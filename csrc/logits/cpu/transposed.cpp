@@ -1,31 +1,32 @@
-#include "logits/cpu/panel.h"
+#include "logits/cpu/transposed.h"
 
 namespace torchops::logits {
 
 template <class T>
-Panel<T>::Panel(const Tiling& tiling) : tiling_(tiling), classes_(tiling.geometry().classes) {
+TransposedSpan<T>::TransposedSpan(const Spans& spans)
+    : spans_(spans), classes_(spans.geometry().classes) {
   // Transposes move whole squares; an odd pitch spreads the groups over the sets of the cache.
-  pitch_ = tiling.in_planes() ? classes_ | 1 : round_up(classes_, kLanes<T>);
-  const int64_t groups = ceil_div(tiling.max_rows(), kLanes<T>);
-  const int64_t flat_vectors = tiling.in_planes() ? 0 : groups * classes_ + 1;
+  pitch_ = spans.in_planes() ? classes_ | 1 : round_up(classes_, kLanes<T>);
+  const int64_t groups = ceil_div(spans.max_rows(), kLanes<T>);
+  const int64_t flat_vectors = spans.in_planes() ? 0 : groups * classes_ + 1;
   memory_ = Buffer<Native<T>>(groups * pitch_ + flat_vectors);
   groups_ = memory_.data();
   flat_ = reinterpret_cast<T*>(groups_ + groups * pitch_);
 }
 
 template <class T>
-void Panel<T>::load(Source source, int64_t span_index) {
-  const Geometry geometry = tiling_.geometry();
-  const Span span = tiling_[span_index];
+void TransposedSpan<T>::load(Source source, int64_t span_index) {
+  const Geometry geometry = spans_.geometry();
+  const Span span = spans_[span_index];
   visit_stored<T>(source.dtype, [&]<class Stored>() {
     const auto* const array = static_cast<const Stored*>(source.data);
     const Stored* const first = array + geometry.start(span.first);
     const int64_t next_row = span.first + span.count;
-    const int64_t run = tiling_.in_planes() ? tiling_.max_rows() : int64_t{span.count} * classes_;
+    const int64_t run = spans_.in_planes() ? spans_.max_rows() : int64_t{span.count} * classes_;
     next_ = {reinterpret_cast<uintptr_t>(array) + geometry.start(next_row) * sizeof(Stored),
              run * sizeof(Stored), geometry.inner * sizeof(Stored), 0,
              int64_t{classes_} * kLanes<T> * sizeof(Stored)};
-    if (!tiling_.in_planes()) {
+    if (!spans_.in_planes()) {
       T* const flat = flat_;
       for_each_vector<T>(0, span.count * geometry.classes, [&](auto place) TORCHOPS_LOOP_BODY {
         simd::store(flat + place.index, place.load(first));
@@ -42,19 +43,19 @@ void Panel<T>::load(Source source, int64_t span_index) {
       });
     }
   });
-  if (!tiling_.in_planes()) load_flat(span);
+  if (!spans_.in_planes()) load_flat(span);
 }
 
 template <class T>
-void Panel<T>::store(Sink sink, int64_t span_index) {
-  const Geometry geometry = tiling_.geometry();
-  const Span span = tiling_[span_index];
-  if (!tiling_.in_planes()) store_flat(span);
+void TransposedSpan<T>::store(Sink sink, int64_t span_index) {
+  const Geometry geometry = spans_.geometry();
+  const Span span = spans_[span_index];
+  if (!spans_.in_planes()) store_flat(span);
   visit_stored<T>(sink.dtype, [&]<class Stored>() {
     Stored* const first = static_cast<Stored*>(sink.data) + geometry.start(span.first);
-    if (!tiling_.in_planes()) {
+    if (!spans_.in_planes()) {
       const T* const flat = flat_;
-      write_run(first, span.count * geometry.classes, tiling_.streams(),
+      write_run(first, span.count * geometry.classes, spans_.streams(),
                 [&](auto place) TORCHOPS_LOOP_BODY { place.write(first, place.load(flat)); });
       return;
     }
@@ -63,7 +64,7 @@ void Panel<T>::store(Sink sink, int64_t span_index) {
       Stored* const run = first + c * geometry.inner;
       const Native<T>* source = groups_ + c;
       // A group is one vector, so a run cannot start with a partial one.
-      const bool streams = tiling_.streams() && reinterpret_cast<uintptr_t>(run) % kCacheLine == 0;
+      const bool streams = spans_.streams() && reinterpret_cast<uintptr_t>(run) % kCacheLine == 0;
       write_run(run, span.count, streams, [&](auto place) TORCHOPS_LOOP_BODY {
         place.write(run, *source);
         source += pitch;
@@ -73,9 +74,9 @@ void Panel<T>::store(Sink sink, int64_t span_index) {
 }
 
 template <class T>
-void Panel<T>::load_flat(Span span) {
+void TransposedSpan<T>::load_flat(Span span) {
   using V = Native<T>;
-  const Geometry geometry = tiling_.geometry();
+  const Geometry geometry = spans_.geometry();
   const int classes = classes_;
   const int groups = ceil_div(span.count, kLanes<T>);
   if (geometry.inner > 1) {
@@ -109,9 +110,9 @@ void Panel<T>::load_flat(Span span) {
 }
 
 template <class T>
-void Panel<T>::store_flat(Span span) {
+void TransposedSpan<T>::store_flat(Span span) {
   using V = Native<T>;
-  const Geometry geometry = tiling_.geometry();
+  const Geometry geometry = spans_.geometry();
   const int classes = classes_;
   if (geometry.inner > 1) {
     for (int row = 0; row < span.count; ++row) {
@@ -143,7 +144,7 @@ void Panel<T>::store_flat(Span span) {
   }
 }
 
-template class Panel<float>;
-template class Panel<double>;
+template class TransposedSpan<float>;
+template class TransposedSpan<double>;
 
 }  // namespace torchops::logits
