@@ -55,7 +55,9 @@ def build(major: str, scratch: Path) -> Path:
     for switch in ("TORCHOPS_CPU", "TORCH_CUDA_ARCH_LIST"):
         environment.pop(switch, None)
     environment["CUDA_VISIBLE_DEVICES"] = ""  # The wheel does not depend on this machine's GPUs.
-    run_module("build", "--no-isolation", "--outdir", scratch, ROOT, environment=environment)
+    # setup.py checks what it needs. This check would also hold all of torch's own requirements.
+    options = ["--no-isolation", "--skip-dependency-check", f"--outdir={scratch}"]
+    run_module("build", *options, ROOT, environment=environment)
     (built,) = scratch.glob("*.whl")
     excluded = [f"--exclude={name}" for name in TORCHS_LIBRARIES]
     run_module("auditwheel", "repair", *excluded, "--wheel-dir", scratch / "repaired", built)

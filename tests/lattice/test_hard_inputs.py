@@ -61,7 +61,7 @@ def colliding_cells():
 
 
 # CUDA first guesses that the cells fit a square of this side, whose rows then wrap around.
-WRAPPING_CELLS = math.isqrt(2**61), -1
+WRAPPING_CELLS = math.isqrt(31 * 2**57), -1
 
 
 # With no extra step the corners' keys collide; with two, only a neighbour's does.
