@@ -124,6 +124,15 @@ def test_a_stage_runs_alone_and_its_failure_is_the_exit_status(tmp_path):
     assert "stages must be among" in run_python(*command, "race", check=False).stdout
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="the emulator needs Linux and g++")
+def test_the_benchmarks_run_on_the_emulator(tmp_path):
+    run_python("-m", "tools.gpu_report", "build", "benchmarks", "--out", tmp_path, "--rehearse")
+    report = (tmp_path / "gpu-report.md").read_text()
+    for title in ("The target, ms", "`linear_kl_div`", "One shard of a vocabulary", "Direct sums"):
+        assert f"### {title}" in report
+
+
 SPOILING_TESTS = """
 import torch
 

@@ -11,7 +11,6 @@ from tests.processes import run_python
 CLOUD = "direct/cuda/cloud.cu"
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="the emulator needs Linux and g++")
 def test_a_crashing_kernel_fails_the_steps_that_launch_it_and_no_others(tmp_path):
     unguarded = "  if (!target.exists()) return;\n"
