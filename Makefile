@@ -13,7 +13,7 @@ NATIVE_SOURCES := $(shell find csrc -type f)
 PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 8
 
 .PHONY: demo test test-slow test-all check-cuda sanitize fuzz check-installs gpu-report
-.PHONY: lint bench figures install clean
+.PHONY: lint docs bench figures install clean
 
 demo: install
 	$(BIN)/python examples/smooth.py
@@ -50,6 +50,9 @@ lint: install $(VENV)/group-lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' | xargs $(BIN)/clang-format --dry-run -Werror
+
+docs: install $(VENV)/group-docs
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
 bench: install $(VENV)/group-peers $(VENV)/group-models $(VENV)/group-figures
 	for script in benchmarks/*_cpu.py; do $(BIN)/python $$script || exit; done

@@ -66,9 +66,9 @@ def opencv_rows() -> Iterator[list[object]]:
             own, peer = beside_opencv(image, sigma)
             own_bytes, peer_bytes = beside_opencv((image * 255).clamp(0, 255).byte(), sigma)
             gains.append((peer / own, peer_bytes / own_bytes))
-            yield [kind, sigma, peer, own, *gains[-1]]
+            yield [kind, sigma, peer, *gains[-1]]
     means = map(statistics.geometric_mean, zip(*gains, strict=True))
-    yield ["**Geometric mean**", "", "", "", *means]
+    yield ["**Geometric mean**", "", "", *means]
 
 
 def method_rows() -> Iterator[list[object]]:
@@ -148,7 +148,7 @@ def main() -> None:
     cv2.setNumThreads(options.threads)
     print(f"{describe('cpu')}; OpenCV {cv2.__version__}")
     if options.only in (None, "opencv"):
-        header = ["Photo", "Sigma", "OpenCV, ms", "torchops, ms", "Speed-up", "For uint8"]
+        header = ["Photo", "Sigma", "OpenCV, ms", "Speed-up", "For uint8"]
         print_table("Beside OpenCV", header, opencv_rows())
     if options.only in (None, "methods"):
         header = ["Photo", "Sigma", '`"auto"` takes', "Window's error, %", "Lattice's error, %"]

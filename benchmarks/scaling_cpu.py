@@ -90,7 +90,7 @@ def measure(case: Case) -> list[object]:
     calls = {"usual": case.make(1), "tenfold": case.make(10)}
     usual, tenfold = time_cpu(calls, repeats=3).values()
     small, large = map(peak_resident_mib, calls.values())
-    return [case.name, case.grows, usual, tenfold, tenfold / usual, small, large, large / small]
+    return [case.name, case.grows, tenfold / usual, large / small]
 
 
 def main() -> None:
@@ -103,7 +103,7 @@ def main() -> None:
     print(describe("cpu"))
     print_table(
         "Ten times the size",
-        ["Usual size", "Ten times the", "ms", "ms at 10x", "Ratio", "MiB", "MiB at 10x", "Ratio"],
+        ["Usual size", "Ten times the", "Time grows by", "Memory grows by"],
         (measure(case) for case in CASES if only in case.name),
     )
 

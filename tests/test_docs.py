@@ -1,17 +1,15 @@
 """The docs' code runs, their links lead somewhere, and the README repeats their figures."""
 
 import re
+import sys
 
 import pytest
 
-from tests.processes import run_python
-from tools import doc_tables, figures
+from tests.processes import ROOT, run_python
+from tools import doc_tables, figures, guides
 
-PAGES = {page.name: page for page in doc_tables.pages()}
-CODE = {
-    name: "\n".join(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
-    for name, page in PAGES.items()
-}
+PAGES = {page.relative_to(ROOT).as_posix(): page for page in doc_tables.pages()}
+CODE = {name: doc_tables.code(page.read_text("utf-8")) for name, page in PAGES.items()}
 
 
 @pytest.mark.unemulated
@@ -26,7 +24,10 @@ CODE = {
 def test_the_code_runs(name):
     if "transformers" in CODE[name]:
         pytest.importorskip("transformers")
-    run_python("-c", CODE[name])
+    if PAGES[name] in guides.PAGES:
+        assert guides.run(PAGES[name], [sys.executable])
+    else:
+        run_python("-c", CODE[name])
 
 
 def anchors(page):
@@ -46,7 +47,8 @@ def test_the_links_lead_somewhere(name):
 
 def test_the_readme_lists_every_page():
     readme = PAGES["README.md"].read_text("utf-8")
-    assert [name for name in PAGES if f"(docs/{name})" not in readme] == ["README.md"]
+    unlisted = [name for name in PAGES if f"({name})" not in readme]
+    assert [name for name in unlisted if not name.startswith("docs/reference/")] == ["README.md"]
 
 
 def test_the_headline_repeats_the_docs():

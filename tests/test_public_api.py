@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import torchops
-from tools import api_reference, public_api
+from tools import public_api
 
 NAMES = {
     f"{module}.{name}": value
@@ -48,5 +48,9 @@ def test_docstring_examples(name):
     assert runner.failures == 0
 
 
-def test_the_reference_is_current():
-    assert api_reference.PAGE.read_text("utf-8") == api_reference.render()
+@pytest.mark.parametrize("module", public_api.MODULES)
+def test_the_reference_has_every_name(module):
+    docs = Path(__file__).parents[1] / "docs"
+    index = (docs / "api.md").read_text("utf-8")
+    assert [name for name in public_api.callables(module) if f"`{name}`" not in index] == []
+    assert any(f"::: {module}\n" in page.read_text("utf-8") for page in docs.glob("reference/*.md"))

@@ -17,7 +17,12 @@ Row = dict[str, str]
 
 
 def pages(root: Path = ROOT) -> list[Path]:
-    return [root / "README.md", *sorted((root / "docs").glob("*.md"))]
+    return [root / "README.md", *sorted((root / "docs").rglob("*.md"))]
+
+
+def code(text: str) -> str:
+    """A page's Python, as one program."""
+    return "\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL))
 
 
 def marked(root: Path = ROOT) -> dict[tuple[str, str], str]:

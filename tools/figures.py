@@ -1,4 +1,4 @@
-"""Runs the benchmarks, and rewrites every table of figures in the docs and their charts.
+"""Runs the benchmarks, and rewrites every table of figures in the docs, and their pictures.
 
 Use a quiet machine. Naming scripts runs only those.
 """
@@ -9,8 +9,9 @@ import subprocess
 import sys
 from collections.abc import Mapping
 
-from tools import charts, doc_tables
+from tools import charts, doc_tables, guides
 from tools.doc_tables import ROOT, Row
+from tools.lattice_drawing import draw_lattice
 
 SELF = "tools/figures.py"
 FILTER = "benchmarks/lattice_cpu.py", "Building and filtering"
@@ -48,22 +49,32 @@ def headline(tables: Tables) -> str:
     def times(figure: str | float) -> str:
         return f"{float(figure):.1f}x"
 
-    filters, loss = row(FILTER, "Geometric mean"), row(LOSS, "Geometric mean")
-    crfs = [row(CRF, name)["Speed-up"] for name in ("The defaults", "pydensecrf's example values")]
-    linear = row(LINEAR, 'float32 "mean"')
-    linear_gain = float(linear["Unfused, ms"]) / float(linear["torchops, ms"])
-    return (
-        "| | Beside | Speed-up |\n|---|---|--:|\n"
-        "| `bilateral_filter`, grey and colour, sigma 1 to 16 | OpenCV "
-        f"| {times(row(OPENCV, 'Geometric mean')['Speed-up'])} |\n"
-        "| Building a lattice and filtering, over seven cases | pydensecrf "
-        f"| {times(filters['Speed-up'])} |\n"
-        "| A dense CRF, 512 x 512, 21 classes: the default sigmas; wider ones | pydensecrf "
-        f"| {'; '.join(map(times, crfs))} |\n"
-        "| Cross-entropy, forward and backward | `F.cross_entropy`; `torch.compile` "
-        f"| {times(loss['x eager'])}; {times(loss['x compiled'])} |\n"
-        "| GPT-2's output layer and loss | `F.linear`, then `F.cross_entropy` "
-        f"| {times(linear_gain)}, in {float(linear['Our memory / unfused']):.0%} of the memory |\n"
+    loss, linear = row(LOSS, "Geometric mean"), row(LINEAR, 'float32 "mean"')
+    opencv = row(OPENCV, "Geometric mean")
+    output_layer = "GPT-2's output layer and loss"
+    lines: list[tuple[str, str, str | float]] = [
+        ("`bilateral_filter`, grey and colour, sigma 1 to 16", "OpenCV", opencv["Speed-up"]),
+        ("The same for uint8 images", "OpenCV", opencv["For uint8"]),
+        (
+            "Building a lattice and filtering",
+            "pydensecrf",
+            row(FILTER, "Geometric mean")["Speed-up"],
+        ),
+        ("`dense_crf`, 512 x 512, 21 classes", "pydensecrf", row(CRF, "The defaults")["Speed-up"]),
+        ("`cross_entropy`, forward and backward", "`F.cross_entropy`", loss["x eager"]),
+        ("The same", "`torch.compile`", loss["x compiled"]),
+        (
+            output_layer,
+            "Unfused torch",
+            float(linear["Unfused, ms"]) / float(linear["torchops, ms"]),
+        ),
+    ]
+    cells = [(job, peer, f"{times(figure)} as fast") for job, peer, figure in lines]
+    cells.append(
+        ("The same", "Unfused torch", f"{float(linear['Our memory / unfused']):.0%} of the memory")
+    )
+    return "| Job | Beside | torchops |\n|---|---|--:|\n" + "".join(
+        f"| {' | '.join(c)} |\n" for c in cells
     )
 
 
@@ -79,11 +90,19 @@ def draw_charts(script: str, tables: Tables) -> None:
         charts.draw_methods(methods, opencv, ROOT / "docs" / "methods.png")
 
 
+def draw_pictures() -> None:
+    """The lattice's, and the one that each guide's own code draws."""
+    draw_lattice(ROOT / "docs" / "lattice.png")
+    for page in guides.PAGES:
+        guides.picture_of(page).write_bytes(guides.run(page, [sys.executable]))
+
+
 def main() -> None:
     scripts = sorted({script for script, _ in doc_tables.marked()} - {SELF})
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("scripts", nargs="*", help=f"of {', '.join(scripts)}")
-    chosen = parser.parse_args().scripts or scripts
+    named = parser.parse_args().scripts
+    chosen = named or scripts
     if unknown := set(chosen) - set(scripts):
         parser.error(f"no table comes from {', '.join(sorted(unknown))}")
     for script in chosen:
@@ -91,6 +110,8 @@ def main() -> None:
         tables = doc_tables.marked()
         doc_tables.replace(SELF, {"Headline": headline(tables)})
         draw_charts(script, tables)
+    if not named:
+        draw_pictures()
 
 
 if __name__ == "__main__":
