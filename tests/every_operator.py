@@ -3,6 +3,7 @@
 import torch
 
 import torchops
+import torchops.caffe  # for its operators
 from tests.ranks import only_rank
 from tests.robustness.workloads import Workloads
 from torchops._harness.operator import OPERATORS

@@ -17,10 +17,10 @@ CLEAN = """namespace torchops { __global__ void reverse(float* x) {
   x[threadIdx.x] = tile[63 - threadIdx.x];
 } }"""
 SPILLING = """namespace torchops {
-__global__ void __launch_bounds__(1024, 2) hoard(volatile float* x) {
-  float kept[64];
-  _Pragma("unroll") for (int i = 0; i < 64; ++i) kept[i] = x[i];
-  _Pragma("unroll") for (int i = 0; i < 64; ++i) x[i] = kept[63 - i];
+__global__ void __launch_bounds__(1024, 1) hoard(volatile float* x) {
+  float kept[96];
+  _Pragma("unroll") for (int i = 0; i < 96; ++i) kept[i] = x[i];
+  _Pragma("unroll") for (int i = 0; i < 96; ++i) x[i] = kept[95 - i];
 } }"""
 
 
