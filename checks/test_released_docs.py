@@ -9,6 +9,7 @@ from checks.commands import ROOT, run
 from tools.doc_tables import code
 
 RELEASES = {"0.2.0": "3bb653b"}
+IN_THE_CHANGELOG = {"docs/adding-an-operator.md"}  # Their code has an upgrade step there.
 # Each example of the reference is a doctest, with its section's names in scope.
 DOCTESTS = """
 import doctest, importlib, re, sys
@@ -33,6 +34,7 @@ def released(commit, name):
 def test_the_pages(version):
     names = run(["git", "ls-tree", "-r", "--name-only", RELEASES[version]], ROOT).split()
     pages = [name for name in names if re.fullmatch(r"(README|docs/.*)\.md", name)]
+    pages = [name for name in pages if name not in IN_THE_CHANGELOG]
     programs = list(filter(None, (code(released(RELEASES[version], page)) for page in pages)))
     assert len(programs) > 5
     for program in programs:
