@@ -11,7 +11,7 @@ from torch import Tensor
 from torchops.caffe._errors import MAX_BLOB_VALUES, MAX_GROWTH, MAX_WEIGHTS, Shape, oversize
 from torchops.caffe._fields import Options
 from torchops.caffe._fillers import Filler
-from torchops.caffe._layers.base import Layer, wide
+from torchops.caffe._layers.base import Layer
 from torchops.caffe._spec import LayerSpec
 
 
@@ -21,9 +21,11 @@ class InferredShapes(NamedTuple):
 
 
 def shapes_of(layer: Layer, bottoms: Sequence[Shape]) -> InferredShapes:
+    if bottoms:
+        layer.require_axes(bottoms[0], layer.least_axes)
     tops = layer.top_shapes(bottoms)
     blobs = layer.blobs(bottoms)[: len(layer.blob_names)]
-    return InferredShapes([blob.shape for blob in blobs], tops)
+    return InferredShapes([shape for shape, _ in blobs], tops)
 
 
 def checked_shape(name: str, shape: Any) -> Shape:
@@ -89,9 +91,3 @@ def fillers_in_text(spec: LayerSpec, wanted: Sequence[Shape]) -> list[Filler]:
         if len(values) != math.prod(shape):
             raise spec.error(f"a blob of shape {shape} holds {len(values)} values")
     return [copying(values) for values in contents]
-
-
-def filled(shape: Shape, fill: Filler, dtype: torch.dtype, device: torch.device) -> Tensor:
-    blob = torch.empty(shape, dtype=wide(dtype), device=device)
-    fill(blob)
-    return blob.to(dtype)

@@ -4,41 +4,22 @@ from collections.abc import Mapping, Sequence
 from itertools import zip_longest
 from typing import NamedTuple
 
-from torchops.caffe import _registry
+from torchops.caffe import _fields, _registry
 from torchops.caffe._errors import CaffeError, Shape, brief, oversize
-from torchops.caffe._fields import (
-    Options,
-    Rule,
-    block,
-    count,
-    fields_of,
-    flag,
-    ignored,
-    integer,
-    read,
-    repeated,
-    shape,
-    string,
-    suggestion,
-)
+from torchops.caffe._fields import Options, fields_of, ignored, read, repeated, suggestion, table
 from torchops.caffe._layers.sources import Input
 from torchops.caffe._spec import PHASE, LayerSpec, NetState
 from torchops.caffe._text import Message
 
-_NET_FIELDS = {
-    "name": string(""),
-    "input": repeated(string()),
-    "input_shape": repeated(shape()),
-    "input_dim": repeated(count()),
-    "force_backward": flag(False),
-    "state": block({"phase": PHASE, "level": integer(0), "stage": repeated(string())}),
-    **dict.fromkeys(("layer", "layers"), repeated(Rule(fields_of))),
-    **ignored(
-        """debug_info engine mem_param default_forward_type default_backward_type
-        default_forward_math default_backward_math default_conv_algos_override
-        default_cudnn_math_override global_grad_scale global_grad_scale_adaptive reduce_buckets"""
-    ),
-}
+_NET_FIELDS = table(
+    _fields.each("layer layers", repeated(_fields.Rule(fields_of))),
+    ignored("debug_info mem_param global_grad_scale global_grad_scale_adaptive reduce_buckets"),
+    ignored("default_forward_type default_backward_type default_conv_algos_override"),
+    ignored("default_forward_math default_backward_math default_cudnn_math_override"),
+    table(name="", force_backward=False, input=repeated(_fields.string())),
+    table(input_shape=repeated(_fields.shape()), input_dim=repeated(_fields.count())),
+    state=_fields.block(table(phase=PHASE, level=0, stage=repeated(_fields.string()))),
+)
 # Their second top is one label for each item.
 _LABELLED = ("data", "imagedata", "windowdata")
 
@@ -73,7 +54,7 @@ def describe(
     unknown = [
         spec
         for spec in included
-        if not (_registry.built_in_name(spec) or _registry.factory_for(spec))
+        if not (_registry.built_in(spec) or _registry.factory_for(spec))
         and not _registry.reads_data(spec)
     ]
     if unknown:
@@ -160,9 +141,8 @@ def _check_wiring(
     for index, spec in enumerate(layers):
         for name in spec.bottoms:
             if name not in makers:
-                reason = _why_missing(name, layers[index:], every, state) or suggestion(
-                    name, makers
-                )
+                reason = _why_missing(name, layers[index:], every, state)
+                reason = reason or suggestion(name, makers)
                 raise spec.error(f"its bottom {name!r} is missing{reason}")
         bottoms = set(spec.bottoms)
         for name in spec.tops:

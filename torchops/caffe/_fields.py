@@ -4,7 +4,8 @@ import array
 import difflib
 import re
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 from torchops.caffe._errors import MAX_AXES
 from torchops.caffe._text import Field, Message, Scalar
@@ -29,15 +30,8 @@ class Rule(NamedTuple):
 Table = Mapping[str, Rule]
 
 
-class Options:
-    """A block's fields, as attributes."""
-
-    def __init__(self, values: Mapping[str, Any]) -> None:
-        self.__dict__.update(values)
-
-    if TYPE_CHECKING:
-
-        def __getattr__(self, name: str) -> Any: ...
+# A block's fields, as attributes.
+Options = SimpleNamespace
 
 
 def read(
@@ -60,7 +54,7 @@ def read(
         if name not in values:
             rule = table[name]
             values[name] = [] if rule.repeats else rule.default
-    return Options(values)
+    return Options(**values)
 
 
 def suggestion(name: str, known: Iterable[str], likeness: float = 0.5) -> str:
@@ -167,6 +161,14 @@ def fields_of(field: Field) -> Message:
     return field.value
 
 
+def table(*tables: Table, **fields: Rule | float | str) -> Table:
+    """A block's fields. A plain value stands for a field of its type, with that default."""
+    kinds: dict[type, Any] = {bool: flag, int: integer, float: real, str: string}
+    rules = {name: f if isinstance(f, Rule) else kinds[type(f)](f) for name, f in fields.items()}
+    # Any block may choose an engine, which changes no result.
+    return {k: rule for part in (ignored("engine"), *tables, rules) for k, rule in part.items()}
+
+
 def block(table: Table) -> Rule:
     """Left out, a block has its fields' defaults."""
     return Rule(lambda field: read(fields_of(field), table, field.name), read([], table, ""))
@@ -176,8 +178,12 @@ def repeated(rule: Rule) -> Rule:
     return rule._replace(repeats=True)
 
 
+def each(names: str, rule: Rule) -> Table:
+    return dict.fromkeys(names.split(), rule)
+
+
 def ignored(names: str) -> Table:
-    return dict.fromkeys(names.split(), Rule(lambda field: None, repeats=True))
+    return each(names, Rule(lambda field: None, repeats=True))
 
 
 def shape(least: int = 0) -> Rule:
@@ -191,9 +197,6 @@ def shape(least: int = 0) -> Rule:
         return sizes
 
     return Rule(convert)
-
-
-ENGINE = ignored("engine")
 
 
 def as_mapping(message: Message) -> dict[str, Any]:

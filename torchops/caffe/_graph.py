@@ -16,8 +16,8 @@ class Step(NamedTuple):
     tops: list[int]
     # The slots that no later step reads.
     spent: list[int]
-    # Whether its one bottom is the previous step's one top, and nothing else needs that.
-    is_chained: bool
+    # The next step's key, if its one bottom is this one's one top, and nothing else needs that.
+    reader: str
 
 
 class Plan(NamedTuple):
@@ -61,9 +61,10 @@ class Graph:
                 self.slots[name] = slot
             self.loss_weights[name] = weight
         self.outputs = sorted(unread | set(self.loss_weights))
-        self.num_inputs = len(inputs)
         # One more takes the tops that the caller has given instead.
         self.num_slots = len(self.names) + 1
+        self.inputs = tuple(inputs)
+        self.whole = self.plan(inputs, None) if self.outputs else None
 
     def slot(self, name: str, argument: str) -> int:
         if name not in self.slots:
@@ -78,27 +79,24 @@ class Graph:
         for name in self.outputs if outputs is None else outputs:
             slot = self.slot(name, "outputs")
             # An input that no layer reads is an output to Caffe, but need not be given.
-            if outputs is not None or slot >= self.num_inputs or slot in known:
+            if outputs is not None or slot >= len(self.inputs) or slot in known:
                 wanted[name] = slot
 
         needed = set(wanted.values())
-        chosen = []
+        steps: list[Step] = []
         for key, bottoms, tops in reversed(self.nodes):
             made = [self.num_slots - 1 if slot in known else slot for slot in tops]
             if any(slot in needed for slot in made) or (outputs is None and not tops):
-                chosen.append((key, bottoms, made, [s for s in bottoms + made if s not in needed]))
+                spent = [slot for slot in bottoms + made if slot not in needed]
+                feeds = steps and steps[-1].bottoms == made == steps[-1].spent[:1] != []
+                steps.append(Step(key, bottoms, made, spent, steps[-1].key if feeds else ""))
                 needed.update(bottoms)
-        missing = [self.names[s] for s in range(self.num_inputs) if s in needed and s not in known]
+        missing = [name for s, name in enumerate(self.inputs) if s in needed and s not in known]
         if missing:
             cause = f"the net needs the input(s) {missing} too, got only {list(inputs)}"
             advice = "run(inputs, outputs) needs only those that its outputs depend on"
             raise ValueError(brief(f"{cause}; {advice}"))
-        if outputs is None and self.silenced and not (wanted or chosen):
+        if outputs is None and self.silenced and not (wanted or steps):
             advice = f"ask for blobs by name, as in net.run(inputs, {self.silenced})"
             raise ValueError(brief(f"the net has no outputs, as it ends in Silence; {advice}"))
-
-        steps: list[Step] = []
-        for key, bottoms, tops, spent in reversed(chosen):
-            follows = len(steps) > 0 and len(bottoms) == 1 and steps[-1].tops == bottoms
-            steps.append(Step(key, bottoms, tops, spent, follows and bottoms[0] in spent))
-        return Plan(given, steps, wanted)
+        return Plan(given, steps[::-1], wanted)

@@ -9,20 +9,17 @@ from typing import Any
 from torch import Tensor, nn
 
 from torchops._checks import check_choice, check_integer, check_number, check_path, check_tensor
-from torchops._harness import modes
-from torchops.caffe import _binary, _blobs, _param_groups, _registry, _saving, _text, _weights
+from torchops.caffe import _binary, _blobs, _execute, _param_groups, _saving, _text, _weights
 from torchops.caffe._assembly import assemble
 from torchops.caffe._description import describe
 from torchops.caffe._errors import brief
-from torchops.caffe._execute import Tape, run_modules
 from torchops.caffe._graph import Graph
 from torchops.caffe._layers.sources import DummyData
 from torchops.caffe._names import respellings
 from torchops.caffe._op import CaffeOp
+from torchops.caffe._registry import type_name
 
 Path = str | os.PathLike[str]
-
-_MAX_TAPES = 64
 
 
 def load(
@@ -73,10 +70,9 @@ def load(
     source = check_path("prototxt", prototxt)
     if "{" in source and not os.path.exists(source) and ("\n" in source or '"' in source):
         raise ValueError("prototxt must be a path, got a net's text; CaffeNet(text) takes that")
-    net = CaffeNet.__new__(CaffeNet)
+    options: dict[str, Any] = {"phase": phase, "crop": crop, "stages": stages, "level": level}
     text = _text.read_text(source)
-    net._read(text, source, caffemodel, phase, crop, variables, input_shapes, stages, level)
-    return net
+    return CaffeNet(text, caffemodel, variables=variables, input_shapes=input_shapes, **options)
 
 
 def _checked_mapping(name: str, value: Mapping[str, Any] | None) -> Mapping[str, Any]:
@@ -133,26 +129,10 @@ class CaffeNet(nn.Module):
         if not isinstance(prototxt, str):
             got = type(prototxt).__name__
             raise TypeError(f"prototxt must be a net's text, got {got}; load() takes a path")
-        if "{" not in prototxt and os.path.isfile(prototxt):
-            raise ValueError(
-                f"prototxt must be a net's text, got the path {prototxt!r}; use load()"
-            )
-        self._read(
-            prototxt, "<text>", caffemodel, phase, crop, variables, input_shapes, stages, level
-        )
-
-    def _read(
-        self,
-        text: str,
-        source: str,
-        caffemodel: Path | None,
-        phase: str,
-        crop: str | None,
-        variables: Mapping[str, object] | None,
-        input_shapes: Mapping[str, Sequence[int]] | None,
-        stages: Sequence[str],
-        level: int | None,
-    ) -> None:
+        is_read = isinstance(prototxt, _text.FileText)
+        source = getattr(prototxt, "path", "<text>")
+        if not is_read and "{" not in prototxt and os.path.isfile(prototxt):
+            raise ValueError(f"prototxt must be text, got the path {prototxt!r}; use load()")
         super().__init__()
         phase = phase.lower() if isinstance(phase, str) else phase
         check_choice("phase", phase, ("test", "train"))
@@ -163,7 +143,7 @@ class CaffeNet(nn.Module):
             for name, shape in _checked_mapping("input_shapes", input_shapes).items()
         }
         level = None if level is None else check_integer("level", level)
-        message = _text.parse(text, source, _checked_mapping("variables", variables))
+        message = _text.parse(prototxt, source, _checked_mapping("variables", variables))
         description = describe(
             message, source, phase, _checked_names("stages", stages), level, given
         )
@@ -192,9 +172,9 @@ class CaffeNet(nn.Module):
         self.train(phase == "train")
         if lacking:
             remark = f"{path} has no weights for {lacking}, so fillers gave them theirs"
-            warnings.warn(brief(remark), stacklevel=3)
+            warnings.warn(brief(remark), stacklevel=3 if is_read else 2)
 
-    def _respell_keys(self) -> None:
+    def _derive(self) -> None:
         new = respellings(list(self.layers))
         if new:
             self._respelled = self._respelled | new
@@ -204,15 +184,11 @@ class CaffeNet(nn.Module):
             self._names_in_text = {new.get(k, k): name for k, name in self._names_in_text.items()}
             self._wiring = [(new.get(wire[0], wire[0]), *wire[1:]) for wire in self._wiring]
             self._shared = [[(new.get(k, k), i) for k, i in uses] for uses in self._shared]
-
-    def _derive(self) -> None:
-        self._respell_keys()
         self._graph = Graph(self._inputs, self._wiring)
-        self._tapes: dict[object, Tape] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
-        return {key: value for key, value in state.items() if key not in ("_graph", "_tapes")}
+        return {key: value for key, value in state.items() if key != "_graph"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({"_respelled": {}} | state)  # type: ignore[no-untyped-call]
@@ -287,29 +263,16 @@ class CaffeNet(nn.Module):
         """
         names = tuple(inputs if type(inputs) is dict else _checked_mapping("inputs", inputs))
         wanted = None if outputs is None else _checked_names("outputs", outputs)
-        layers = self.layers
-        tape = None if modes.is_recorded() else self._tape(names, wanted, layers)
-        plan = self._graph.plan(names, wanted) if tape is None else tape.plan
+        plan = self._graph.whole
+        if plan is None or wanted is not None or names != self._graph.inputs:
+            plan = self._graph.plan(names, wanted)
         values: list[Any] = [None] * self._graph.num_slots
         for name, slot in zip(names, plan.given, strict=True):
             values[slot] = inputs[name]
             if not isinstance(values[slot], Tensor):
                 check_tensor(f"the input {name!r}", values[slot])
-        if tape is None:
-            run_modules(plan, layers, values)
-        else:
-            tape.run(layers, values)
+        _execute.run(plan, self.layers, values)
         return {name: values[slot] for name, slot in plan.wanted.items()}
-
-    def _tape(
-        self, names: Sequence[str], wanted: Sequence[str] | None, layers: nn.ModuleDict
-    ) -> Tape:
-        tape = self._tapes.get((names, wanted))
-        if tape is None or not tape.serves(layers):
-            if len(self._tapes) >= _MAX_TAPES:
-                self._tapes.clear()
-            tape = self._tapes[names, wanted] = Tape(self._graph.plan(names, wanted), layers)
-        return tape
 
     def total_loss(self, outputs: Mapping[str, Tensor]) -> Tensor:
         """Caffe's objective, a scalar: a call's ``outputs``, summed with :attr:`loss_weights`.
@@ -362,8 +325,7 @@ class CaffeNet(nn.Module):
             if not isinstance(layer, CaffeOp) and layer.state_dict():
                 raise ValueError(f"layers[{key!r}] has weights, but is not a CaffeOp")
         layers = [
-            (name, _registry.built_in_name(op._spec) or op._spec.type, _weights.to_save(op))
-            for name, op in self._named_ops()
+            (name, type_name(op._spec), _weights.to_save(op)) for name, op in self._named_ops()
         ]
         _saving.save(check_path("path", path), layers)
 
@@ -376,7 +338,6 @@ class CaffeNet(nn.Module):
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         for owner, place in tied:
             setattr(*place, getattr(*owner))
-        self._tapes.clear()
         return self
 
     def _load_from_state_dict(

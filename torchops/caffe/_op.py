@@ -1,25 +1,26 @@
 """`CaffeOp`: one Caffe layer as a Module."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from torchops._checks import FLOAT_DTYPES, INTEGER_DTYPES, check_integer, check_tensor
-from torchops._harness import modes, private
-from torchops.caffe import _blobs, _placeholders, _registered, _registry
+from torchops._harness import modes
+from torchops.caffe import _blobs, _registered, _registry
 from torchops.caffe._blobs import InferredShapes
 from torchops.caffe._errors import Shape
-from torchops.caffe._fillers import Filler
-from torchops.caffe._layers.base import BUILT_IN, Layer, wide
+from torchops.caffe._holder import BlobHolder
+from torchops.caffe._layers.base import Tensors
+from torchops.caffe._layers.dtypes import wide
 from torchops.caffe._layers.sources import Input
 from torchops.caffe._spec import LayerSpec, read_layer
 from torchops.caffe._text import unparse
 
 _BOTTOM_DTYPES = (*FLOAT_DTYPES, *INTEGER_DTYPES, torch.bool)
 # Rebuilt from the text, so that a pickle names no private class.
-_DERIVED = ("_spec", "_layer", "_factory", "_names", "_stopped", "_fixed_mode", "_checked")
+_DERIVED = ("_spec", "_layer", "_factory", "_names", "_stopped", "_fixed_mode")
 
 
 def _count(spec: LayerSpec, name: str, given: int | None, in_text: int, default: int) -> int:
@@ -32,13 +33,17 @@ def _count(spec: LayerSpec, name: str, given: int | None, in_text: int, default:
     return int(given)
 
 
-def tensors_named(module: nn.Module, names: Sequence[str]) -> list[Any]:
-    """`getattr` for each, less the failed lookup that it makes before trying the parameters."""
-    own = private.parameter_table(module)
-    return [own[name] if name in own else getattr(module, name) for name in names]
+def _are_ready(bottom: object, blobs: Tensors) -> bool:
+    """Whether there is nothing to build or to cast."""
+    if not isinstance(bottom, Tensor) or bottom.dtype not in FLOAT_DTYPES:
+        return False
+    for blob in blobs:
+        if type(blob) not in (nn.Parameter, Tensor) or blob.dtype is not bottom.dtype:
+            return False
+    return True
 
 
-class CaffeOp(nn.Module):
+class CaffeOp(BlobHolder):
     """A Caffe layer, from its text. ``op(*bottoms)`` gives its top, or a tuple of several.
 
     The blobs depend on the bottoms' shapes, so they are made by :meth:`build`, by the first call,
@@ -85,60 +90,21 @@ class CaffeOp(nn.Module):
         self.num_out = _count(spec, "num_out", num_out, len(spec.tops), min(most[1], 1))
         self._num_weight = None if num_weight is None else check_integer("num_weight", num_weight)
         self._is_registered = kind is None
-        self._constants: list[str] = []
-        # The shapes of blobs that are shared with a layer which lays them out otherwise.
-        self._views: dict[str, Shape] = {}
-        # Until a registered layer is built: the state that it has been asked to load.
-        self._pending: dict[str, Tensor] = {}
-        # Follows `.to()`, for the blobs that are yet to be made.
-        self._template = torch.empty(0)
         self._derive(spec)
-        if self._layer is None:
-            self.register_module("module", None)
-        else:
-            self._declare(self._layer)
+        self._declare()
         if isinstance(prototxt, str):  # A net passes specs, and builds their layers at once.
             self._hold_places()
 
     def _derive(self, spec: LayerSpec) -> None:
-        self._spec = spec
-        self._layer: Layer | None = None
-        self._factory = _registry.factory_for(spec)
-        self._names: tuple[str, ...] = ()
-        if not self._is_registered:
-            kind = BUILT_IN[_registry.built_in_name(spec) or ""]
-            self._layer = kind(spec, self.num_data, self.num_out)
-            self._names = (*self._layer.blob_names, *self._constants)
+        self._spec, self._factory = spec, _registry.factory_for(spec)
+        kind = None if self._is_registered else _registry.built_in(spec)
+        self._layer = None if kind is None else kind(spec, self.num_data, self.num_out)
+        self._names = () if self._layer is None else (*self._layer.blob_names, *self._constants)
         flags = spec.common.propagate_down
         if len(flags) not in (0, self.num_data):
             raise spec.error(f"has {len(flags)} propagate_down for {self.num_data} bottom(s)")
         self._stopped = {index for index, flag in enumerate(flags) if not flag}
         self._fixed_mode = None if spec.common.phase is None else spec.common.phase == "TRAIN"
-        self._checked: list[tuple[torch.Size, torch.dtype]] | None = None
-
-    def _declare(self, layer: Layer) -> None:
-        self._check_num_weight(len(layer.blob_names))
-        register = self.register_buffer if layer.keeps_statistics else self.register_parameter
-        for name in layer.blob_names:
-            register(name, None)
-        for name, constant in layer.constants().items():
-            self.register_buffer(name, constant.to(self._template), persistent=constant.numel() > 0)
-            self._constants.append(name)
-            self._names += (name,)
-
-    def _hold_places(self) -> None:
-        if self._layer is None:
-            if not (self._is_built() or self._num_weight == 0):
-                self.unbuilt = _placeholders.stand_in(getattr(self, "unbuilt", None))
-        elif not self._layer.keeps_statistics:
-            for index, name in enumerate(self._layer.blob_names):
-                if getattr(self, name) is None:
-                    learns = self._spec.param(index).lr_mult != 0
-                    setattr(self, name, _placeholders.uninitialized(learns))
-
-    def _check_num_weight(self, count: int) -> None:
-        if self._num_weight not in (None, count):
-            raise self._spec.error(f"num_weight is {self._num_weight}, but it has {count} blob(s)")
 
     def __getstate__(self) -> dict[str, Any]:
         state = {k: v for k, v in super().__getstate__().items() if k not in _DERIVED}  # type: ignore[no-untyped-call]
@@ -166,18 +132,6 @@ class CaffeOp(nn.Module):
         if self._layer is None:
             return _registered.blobs_of(self.get_submodule("module"))
         return self._tensors()[: len(self._layer.blob_names)]
-
-    def _tensors(self) -> list[Tensor]:
-        tensors = tensors_named(self, self._names)
-        if self._views:
-            pairs = zip(self._names, tensors, strict=True)
-            return [t.reshape(self._views[n]) if n in self._views else t for n, t in pairs]
-        return tensors
-
-    def _is_built(self) -> bool:
-        names = ("module",) if self._layer is None else self._names
-        held = tensors_named(self, names)
-        return not any(blob is None or isinstance(blob, nn.UninitializedParameter) for blob in held)
 
     def infer_shapes(self, *bottom_shapes: Sequence[int]) -> InferredShapes:
         """Returns ``.blobs`` and ``.tops``, lists of shapes, and allocates nothing.
@@ -216,100 +170,67 @@ class CaffeOp(nn.Module):
             >>> op.blobs[0].tolist()
             [0.25, 0.25, 0.25]
         """
-        self._build(self._checked_shapes(bottom_shapes), self._template)
+        self._build(self._checked_shapes(bottom_shapes))
         return self
 
-    def _build(
-        self, shapes: list[Shape], like: Tensor, fillers: Sequence[Filler] | None = None
-    ) -> None:
-        """`like` has the dtype and device of new blobs, and `fillers` replace the text's."""
-        if self._layer is None:
-            if not self._is_built():
-                with torch.inference_mode(False), torch.no_grad():
-                    self._build_module(shapes, like)
-            return
-        wanted, tops = _blobs.shapes_of(self._layer, shapes)
-        _blobs.check_growth(self._spec, shapes, tops)
-        if not self._is_built():
-            _blobs.check_limits(self._spec, wanted)
-            fillers = fillers or _blobs.fillers_in_text(self._spec, wanted)
-            fillers = fillers or [blob.filler for blob in self._layer.blobs(shapes)]
-            self._create(wanted, fillers, like)
-        held = [tuple(blob.shape) for blob in self._tensors()[: len(wanted)]]
-        if held != wanted:
-            cause = f"bottoms of shape {shapes} need blobs of shape {wanted}"
-            raise self._spec.error(f"{cause}, but it has {held}")
-
-    def _create(self, shapes: Sequence[Shape], fillers: Sequence[Filler], like: Tensor) -> None:
-        assert self._layer is not None
-        is_statistic = self._layer.keeps_statistics
-        dtype = wide(like.dtype) if is_statistic else like.dtype
-        with torch.inference_mode(False), torch.no_grad():
-            pairs = zip(shapes, fillers, strict=False)
-            blobs = [_blobs.filled(shape, fill, dtype, like.device) for shape, fill in pairs]
-            for index, (name, blob) in enumerate(zip(self._layer.blob_names, blobs, strict=True)):
-                held = getattr(self, name)  # One that the user has assigned stays.
-                if held is None:
-                    learns = self._spec.param(index).lr_mult != 0
-                    setattr(self, name, blob if is_statistic else nn.Parameter(blob, learns))
-                elif isinstance(held, nn.UninitializedParameter):
-                    _placeholders.materialize(held, blob)
-
-    def _build_module(self, shapes: list[Shape], like: Tensor) -> None:
-        module = _registered.made_by(self._factory, self._spec, shapes)
-        blobs = _registered.blobs_of(module.to(like).train(self.training))
-        self._check_num_weight(len(blobs))
-        _registered.follow_text(self._spec, blobs)
-        if self._pending:
-            module.load_state_dict(self._pending)
-        self.module, self._pending = module, {}
-        if hasattr(self, "unbuilt"):
-            if not self.unbuilt.requires_grad:
-                module.requires_grad_(False)
-            if any(parameter.requires_grad for parameter in module.parameters()):
-                self.unbuilt.complaint = (
-                    f"{self._spec} is registered, so it had no parameters to give before it was "
-                    "built; call its build(), or call it once, before making the optimizer"
-                )
-            del self.unbuilt
-
     def forward(self, *bottoms: Tensor) -> Any:
-        self._check_num_data(len(bottoms))
-        for index, bottom in enumerate(bottoms):
-            if not isinstance(bottom, Tensor):
-                check_tensor(f"bottom {index} of {self._spec}", bottom)
-        tops = self._compute(self._cast(bottoms) if modes.is_recorded() else self._ready(bottoms))
+        tops = () if self._stopped or modes.is_recorded() else self._unchecked(bottoms)
+        tops = tops or self._checked(bottoms)
         return tops[0] if self.num_out == 1 else tuple(tops)
 
-    def _ready(self, bottoms: Sequence[Tensor]) -> Sequence[Tensor]:
-        """The bottoms, checked and cast. Those like the last call's need neither."""
-        signature = [(bottom.shape, bottom.dtype) for bottom in bottoms]
-        if signature == self._checked:
-            return bottoms
+    def _unchecked(
+        self, bottoms: Tensors, more_blobs: Tensors = (), in_place: bool = False
+    ) -> Tensors:
+        """The tops, if the layer may go first, as the checks can take longer than it. Or none."""
+        layer = self._layer
+        if layer is None or not layer.refuses_misfits:
+            return ()
+        blobs = [*self._tensors(), *more_blobs]
+        if not (len(bottoms) == self.num_data == 1 and _are_ready(bottoms[0], blobs)):
+            return ()
+        try:
+            compute = layer.overwrite if in_place else layer.forward  # type: ignore[attr-defined]
+            return compute(bottoms, blobs, self._is_training())
+        except (RuntimeError, ValueError, IndexError):
+            self._accepted(bottoms)  # which names the cause, if that is the bottom
+            raise
+
+    def _checked(self, bottoms: Tensors) -> Tensors:
+        bottoms = self._accepted(bottoms)
+        if self._stopped:
+            bottoms = [b.detach() if i in self._stopped else b for i, b in enumerate(bottoms)]
+        if self._layer is None:
+            return _registered.tops_of(self.module(*bottoms), self._spec, self.num_out)  # type: ignore[operator]
+        return self._layer.forward(bottoms, self._tensors(), self._is_training())
+
+    def _is_training(self) -> bool:
+        return self.training if self._fixed_mode is None else self._fixed_mode
+
+    def _accepted(self, bottoms: Tensors) -> Tensors:
+        """The bottoms, checked and cast. It builds the blobs, if it must."""
+        self._check_num_data(len(bottoms))
         for index, bottom in enumerate(bottoms):
             check_tensor(f"bottom {index} of {self._spec}", bottom, _BOTTOM_DTYPES)
-        shapes = [tuple(bottom.shape) for bottom in bottoms]
-        if any(isinstance(size, torch.SymInt) for shape in shapes for size in shape):
-            return self._cast(bottoms)
-        self._build(shapes, self._like(bottoms[0]) if bottoms else self._template)
-        cast = self._cast(bottoms)
-        self._check_dtype(cast)
-        if all(new is old for new, old in zip(cast, bottoms, strict=True)):
-            self._checked = signature
-        return cast
-
-    def _like(self, tensor: Tensor) -> Tensor:
-        """New blobs take the tensor's float type, unless the module itself has been given one."""
-        follows = self._template.dtype == torch.get_default_dtype() and tensor.is_floating_point()
-        dtype = tensor.dtype if follows and not modes.autocasts(tensor) else self._template.dtype
-        return torch.empty(0, dtype=dtype, device=tensor.device)
-
-    def _cast(self, bottoms: Sequence[Tensor]) -> Sequence[Tensor]:
-        if not self._is_built():
-            if modes.is_exported():
+        if modes.is_recorded() or any(type(n) is torch.SymInt for b in bottoms for n in b.shape):
+            if self._is_built():
+                return self._cast(bottoms)
+            if modes.is_exported() or not modes.is_compiled():
                 raise RuntimeError(f"{self._spec} must be built before it is exported")
-            return modes.uncompiled(self._ready)(bottoms)  # type: ignore[no-any-return]
-        if self._layer is None:
+            return modes.uncompiled(self._accepted)(bottoms)  # type: ignore[no-any-return]
+        self._build([tuple(bottom.shape) for bottom in bottoms], *bottoms[:1])
+        bottoms = self._cast(bottoms)
+        if self._layer is not None and self._layer.blob_names:
+            held, first = self._tensors()[0].dtype, self._layer.blob_names[0]
+            for index, bottom in enumerate(bottoms):
+                needed = wide(bottom.dtype) if first in self._layer.statistics else bottom.dtype
+                is_free = index in self._layer.integer_bottoms or modes.autocasts(bottom)
+                if needed != held and not is_free:
+                    cause = f"must have its blobs' {held}, got {bottom.dtype}"
+                    raise TypeError(f"bottom {index} of {self._spec} {cause}")
+        return bottoms
+
+    def _cast(self, bottoms: Tensors) -> Tensors:
+        if self._layer is None or all(bottom.is_floating_point() for bottom in bottoms):
             return bottoms
         floats = [b for b in (*self._tensors(), *bottoms) if b.is_floating_point()]
         dtype = floats[0].dtype if floats else self._template.dtype
@@ -317,74 +238,6 @@ class CaffeOp(nn.Module):
         return [
             b if b.is_floating_point() or i in keeps else b.to(dtype) for i, b in enumerate(bottoms)
         ]
-
-    def _check_dtype(self, bottoms: Sequence[Tensor]) -> None:
-        layer = self._layer
-        if layer is None or not layer.blob_names:
-            return
-        held = self.blobs[0].dtype
-        for index, bottom in enumerate(bottoms):
-            needed = wide(bottom.dtype) if layer.keeps_statistics else bottom.dtype
-            if needed != held and not (index in layer.integer_bottoms or modes.autocasts(bottom)):
-                cause = f"must have its blobs' {held}, got {bottom.dtype}"
-                raise TypeError(f"bottom {index} of {self._spec} {cause}")
-
-    def _compute(self, bottoms: Sequence[Tensor]) -> Sequence[Tensor]:
-        if self._stopped:
-            bottoms = [b.detach() if i in self._stopped else b for i, b in enumerate(bottoms)]
-        if self._layer is None:
-            return _registered.tops_of(self.module(*bottoms), self._spec, self.num_out)
-        return self._layer.forward(bottoms, self._tensors(), self._is_training())
-
-    def _is_training(self) -> bool:
-        return self.training if self._fixed_mode is None else self._fixed_mode
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        def never_to_half(tensor: Tensor) -> Tensor:
-            # BatchNorm's sums are a thousand times its statistics, which overflows float16.
-            moved = fn(tensor)
-            is_half = moved.dtype != wide(moved.dtype)
-            return tensor.to(moved.device, torch.float32) if is_half else moved
-
-        self._template, self._checked = fn(self._template), None
-        is_statistic = self._layer is not None and self._layer.keeps_statistics
-        with _placeholders.hidden(self):
-            return super()._apply(never_to_half if is_statistic else fn, recurse)  # type: ignore[no-untyped-call]
-
-    def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        with _placeholders.hidden(self):
-            super()._save_to_state_dict(state, prefix, keep_vars)
-        state.update({f"{prefix}module.{key}": value for key, value in self._pending.items()})
-
-    def _load_from_state_dict(
-        self, state: dict[str, Any], prefix: str, metadata: Any, strict: bool, *reports: Any
-    ) -> None:
-        self._checked = None
-        if not self._is_built():
-            state = self._adopt(state, prefix, "version" in metadata, missing=reports[0])
-        with _placeholders.hidden(self):
-            super()._load_from_state_dict(state, prefix, metadata, strict, *reports)
-
-    def _adopt(
-        self, state: Mapping[str, Any], prefix: str, was_saved: bool, missing: list[str]
-    ) -> dict[str, Any]:
-        """Takes the blobs' shapes from a state_dict. Returns what is left to load as usual.
-
-        `was_saved` tells whether the state's source had a module in this place.
-        """
-        if self._layer is None:
-            inner = f"{prefix}module."
-            own = {key: value for key, value in state.items() if key.startswith(inner)}
-            self._pending = {k.removeprefix(inner): v.detach().clone() for k, v in own.items()}
-            return {key: value for key, value in state.items() if key not in own}
-        keys = [prefix + name for name in self._layer.blob_names]
-        absent = [key for key in keys if not isinstance(state.get(key), Tensor)]
-        if not absent:
-            like = self._like(state[keys[0]]).to(self._template.device)
-            self._create([state[key].shape for key in keys], [Tensor.zero_] * len(keys), like)
-        elif not (was_saved and absent == keys):  # which is the state of another unbuilt layer
-            missing += absent
-        return dict(state)
 
     def extra_repr(self) -> str:
         shapes = [tuple(blob.shape) for blob in self.blobs]

@@ -77,19 +77,24 @@ def factory_for(spec: LayerSpec) -> Factory | None:
     return next((_FACTORIES[name] for name in names if name in _FACTORIES), None)
 
 
-def built_in_name(spec: LayerSpec) -> str | None:
-    return _look_up(spec, BUILT_IN)
+def type_name(spec: LayerSpec) -> str:
+    """In today's spelling, if it is built in."""
+    return _look_up(spec, BUILT_IN) or spec.type
+
+
+def built_in(spec: LayerSpec) -> type[Layer] | None:
+    return BUILT_IN.get(type_name(spec))
 
 
 def built_in_for(spec: LayerSpec) -> type[Layer] | None:
     """None also where a factory has replaced it."""
-    return None if factory_for(spec) else BUILT_IN.get(built_in_name(spec) or "")
+    return None if factory_for(spec) else built_in(spec)
 
 
 def reads_data(spec: LayerSpec) -> bool:
     """Whether it is a data layer, of Caffe or a fork, that no code serves."""
     is_source = _folded(spec.type).endswith("data") and not spec.bottoms
-    return is_source and not factory_for(spec) and not built_in_name(spec)
+    return is_source and not factory_for(spec) and not built_in(spec)
 
 
 def unknown_types(specs: Sequence[LayerSpec]) -> CaffeError:

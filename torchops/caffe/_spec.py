@@ -1,32 +1,15 @@
 """The fields that every layer has, in today's spelling or in V1's."""
 
+import os
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
+from torchops.caffe import _fields
 from torchops.caffe._errors import CaffeError, brief
-from torchops.caffe._fields import (
-    Options,
-    Rule,
-    Table,
-    as_mapping,
-    block,
-    count,
-    enum,
-    fields_of,
-    flag,
-    ignored,
-    integer,
-    read,
-    real,
-    repeated,
-    shape,
-    string,
-)
+from torchops.caffe._fields import block, each, enum, ignored, read, real, repeated, string, table
 from torchops.caffe._text import Field, Message, Place, Scalar, parse
 
 PHASE = enum("TRAIN TEST")
-# NVCaffe's and Intel's choices of kernels and precision, which change no definition.
-_TUNING = ignored("engine forward_type backward_type forward_math backward_math debug")
 
 # V1's LayerType, in the order of its numbers.
 _V1_TYPES = """NONE ACCURACY BNLL CONCAT CONVOLUTION DATA DROPOUT EUCLIDEAN_LOSS FLATTEN HDF5_DATA
@@ -37,26 +20,14 @@ _V1_TYPES = """NONE ACCURACY BNLL CONCAT CONVOLUTION DATA DROPOUT EUCLIDEAN_LOSS
 _V1_NUMBERS = {str(number): name for number, name in enumerate(_V1_TYPES.split())}
 
 _SHARE_MODE = enum("STRICT PERMISSIVE", "STRICT")
-_PARAM = block(
-    {"name": string(""), "share_mode": _SHARE_MODE, "lr_mult": real(), "decay_mult": real()}
-)
-_STATE_RULE = block(
-    {
-        "phase": PHASE,
-        "min_level": integer(),
-        "max_level": integer(),
-        "stage": repeated(string()),
-        "not_stage": repeated(string()),
-    }
-)
-_BLOB = block(
-    {
-        "shape": shape(),
-        "data": repeated(real()),
-        "double_data": repeated(real()),
-        **dict.fromkeys(("num", "channels", "height", "width"), count()),
-        **ignored("diff double_diff"),
-    }
+_PARAM = block(table(name="", share_mode=_SHARE_MODE, lr_mult=real(), decay_mult=real()))
+_LEVELS = each("min_level max_level", _fields.integer())
+_STATE_RULE = table(_LEVELS, each("stage not_stage", repeated(string())), phase=PHASE)
+_BLOB = table(
+    each("data double_data", repeated(real())),
+    each("num channels height width", _fields.count()),
+    ignored("diff double_diff"),
+    shape=_fields.shape(),
 )
 
 
@@ -72,7 +43,8 @@ class Param(NamedTuple):
 def _read_param(field: Field) -> Param:
     if isinstance(field.value, Scalar):  # V1 has only the name here
         return Param(string().convert(field))
-    return Param(**vars(_PARAM.convert(field)))
+    options = _PARAM.convert(field)
+    return Param(options.name, options.share_mode, options.lr_mult, options.decay_mult)
 
 
 def _read_type(field: Field) -> Scalar:
@@ -82,24 +54,17 @@ def _read_type(field: Field) -> Scalar:
     return Scalar(text if quoted else _V1_NUMBERS.get(text, text), quoted)
 
 
-COMMON: Table = {
-    "name": string(""),
-    "type": Rule(_read_type),
-    "bottom": repeated(string()),
-    "top": repeated(string()),
-    "phase": PHASE,
-    "loss_weight": repeated(real()),
-    "param": repeated(Rule(_read_param)),
-    "blobs": repeated(_BLOB),
-    "propagate_down": repeated(flag()),
-    "include": repeated(_STATE_RULE),
-    "exclude": repeated(_STATE_RULE),
-    "blobs_lr": repeated(real()),
-    "weight_decay": repeated(real()),
-    "blob_share_mode": repeated(_SHARE_MODE),
-    "strict_dim": flag(True),  # DeepLab's: false takes stored blobs of any shape but equal size
-    **_TUNING,
-}
+COMMON = table(
+    each("bottom top", repeated(string())),
+    each("include exclude", repeated(block(_STATE_RULE))),
+    each("loss_weight blobs_lr weight_decay", repeated(real())),
+    # NVCaffe's and Intel's choices of precision, which change no definition.
+    ignored("forward_type backward_type forward_math backward_math debug"),
+    table(name="", type=_fields.Rule(_read_type), phase=PHASE, blobs=repeated(block(_BLOB))),
+    table(param=repeated(_fields.Rule(_read_param)), blob_share_mode=repeated(_SHARE_MODE)),
+    propagate_down=repeated(_fields.flag()),
+    strict_dim=True,  # DeepLab's: false takes stored blobs of any shape but equal size
+)
 
 
 class NetState(NamedTuple):
@@ -107,7 +72,7 @@ class NetState(NamedTuple):
     level: int
     stages: frozenset[str]
 
-    def meets(self, rule: Options) -> bool:
+    def meets(self, rule: _fields.Options) -> bool:
         return (
             rule.phase in (None, self.phase)
             and (rule.min_level is None or self.level >= rule.min_level)
@@ -157,6 +122,13 @@ class LayerSpec:
             return any(map(state.meets, self.common.include))
         return not any(map(state.meets, self.common.exclude))
 
+    def file(self, field: str, path: str) -> str:
+        """A file that it names: as written, or beside the prototxt."""
+        for candidate in (path, os.path.join(os.path.dirname(self.place.source), path)):
+            if os.path.isfile(candidate):
+                return candidate
+        raise self.error(f"its {field}, {path!r}, is not a file, here or beside the prototxt")
+
     def has(self, name: str) -> bool:
         return any(field.name == name for field in self.message)
 
@@ -166,18 +138,13 @@ class LayerSpec:
 
     def as_mapping(self) -> dict[str, Any]:
         fixed = {"name": self.name, "bottom": list(self.bottoms), "top": list(self.tops)}
-        return as_mapping(self.message) | fixed
+        return _fields.as_mapping(self.message) | fixed
 
 
-def _upgrade(
-    param: Param, share_mode: str | None, lr_mult: float | None, decay_mult: float | None
-) -> Param:
-    return Param(
-        param.name,
-        share_mode or param.share_mode,
-        param.lr_mult if lr_mult is None else lr_mult,
-        param.decay_mult if decay_mult is None else decay_mult,
-    )
+def _upgrade(param: Param, *legacy: Any) -> Param:
+    """V1 has lists of the other three fields."""
+    pairs = zip(param[1:], legacy, strict=True)
+    return Param(param.name, *[new if old is None else old for new, old in pairs])
 
 
 def read_layer(text: str) -> LayerSpec:
@@ -189,4 +156,4 @@ def read_layer(text: str) -> LayerSpec:
         return LayerSpec(message, Place("<text>", 1, 1))
     if len(message) > 1:
         raise message[1].place.error("expected a single layer; CaffeNet takes a whole net")
-    return LayerSpec(fields_of(message[0]), message[0].place)
+    return LayerSpec(_fields.fields_of(message[0]), message[0].place)

@@ -1,6 +1,5 @@
 """Protobuf's text format, read into a plain tree without a schema, and written back."""
 
-import os
 import re
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
@@ -65,12 +64,20 @@ class _Token(NamedTuple):
     place: Place
 
 
-def read_text(path: str | os.PathLike[str]) -> str:
+class FileText(str):
+    """A text that knows its file, for errors and for the files that it names."""
+
+    path: str
+
+
+def read_text(path: str) -> FileText:
     with open(path, "rb") as file:
         content = file.read(MAX_TEXT_BYTES + 1)
     if len(content) > MAX_TEXT_BYTES:
         raise CaffeError(f"{path}: a prototxt is limited to {MAX_TEXT_BYTES >> 20} MiB")
-    return _names.decode(content)
+    text = FileText(_names.decode(content))
+    text.path = path
+    return text
 
 
 def parse(text: str, source: str, variables: Mapping[str, object] | None = None) -> Message:

@@ -36,7 +36,7 @@ def shared_blobs(ops: Mapping[str, CaffeOp], needs: Mapping[str, Needs]) -> list
             if shape != owned and not (reshapes and math.prod(shape) == math.prod(owned)):
                 cause = f"its blob {index} has shape {shape}, but param {name!r} of {owner._spec}"
                 raise spec.error(f"{cause} has {owned}")
-            if _keeps_statistics(ops[key]) != _keeps_statistics(owner):
+            if _is_statistic(ops[key], index) != _is_statistic(owner, uses[0][1]):
                 raise spec.error(f"cannot share param {name!r}, statistics in only one of its uses")
         for multiplier in ("lr_mult", "decay_mult"):
             values = {getattr(ops[key]._spec.param(i), multiplier) for key, i in uses} - {None}
@@ -45,8 +45,8 @@ def shared_blobs(ops: Mapping[str, CaffeOp], needs: Mapping[str, Needs]) -> list
     return [uses for uses in groups.values() if len(uses) > 1]
 
 
-def _keeps_statistics(op: CaffeOp) -> bool:
-    return op._layer is not None and op._layer.keeps_statistics
+def _is_statistic(op: CaffeOp, index: int) -> bool:
+    return op._layer is not None and op._layer.blob_names[index] in op._layer.statistics
 
 
 def holder(op: CaffeOp, index: int) -> tuple[nn.Module, str]:
@@ -175,7 +175,7 @@ def fill(
     for key, op in ops.items():
         # A layer that the file covers skips its fillers, which cost more than reading does.
         unfilled = [lambda blob: None] * len(matched.get(key, ()))
-        op._build(needs[key].bottoms, op._template, unfilled)
+        op._build(needs[key].bottoms, fillers=unfilled)
     covered = {(key, index) for key, blobs in matched.items() for index in range(len(blobs))}
     for uses in shared:
         _share(ops, uses)

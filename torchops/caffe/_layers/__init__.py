@@ -1,17 +1,6 @@
 """The built-in layer types, by family. Importing a family enters its types in `BUILT_IN`."""
 
-from torchops.caffe._layers import (  # noqa: F401
-    activation,
-    arithmetic,
-    convolution,
-    detection,
-    linear,
-    losses,
-    meanfield,
-    normalization,
-    pooling,
-    recurrent,
-    selection,
-    shaping,
-    sources,
-)
+# ruff: noqa: F401, I001
+from torchops.caffe._layers import activation, arithmetic, batch_norm, convolution, detection
+from torchops.caffe._layers import linear, losses, meanfield, normalization, pooling, recurrent
+from torchops.caffe._layers import resizing, selection, shaping, sources

@@ -1,26 +1,23 @@
 """Functions of one value at a time."""
 
-# ruff: noqa: RUF012
-
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from torchops.caffe._errors import Shape
-from torchops.caffe._fields import ENGINE, flag, real
+from torchops.caffe._fields import real, table
 from torchops.caffe._fillers import filler
-from torchops.caffe._layers.base import Blob, Layer, Shapes, Tensors, built_in
+from torchops.caffe._layers.base import Blob, Layer, Shapes, Tensors
 
-_AFFINE = {"scale": real(1.0), "shift": real(0.0)}
+_AFFINE = table(scale=1.0, shift=0.0)
 
 
-class Activation(Layer):
+class _Activation(Layer):
     keeps_grid = True
-
-    def apply(self, x: Tensor) -> Tensor:
-        raise NotImplementedError
+    refuses_misfits = True  # any shape fits
+    apply: Callable[..., Tensor]
 
     def forward(self, bottoms: Tensors, blobs: Tensors, training: bool) -> Tensors:
         return [self.apply(bottoms[0])]
@@ -30,32 +27,27 @@ class Activation(Layer):
         return x if self.options.shift == 0 else x + self.options.shift
 
 
-@built_in("ReLU")
-class ReLU(Activation):
-    blocks = {"relu_param": {"negative_slope": real(0.0), **ENGINE}}
+class ReLU(_Activation):
+    relu_param = table(negative_slope=0.0)
 
     def apply(self, x: Tensor) -> Tensor:
         slope = self.options.negative_slope
         return F.leaky_relu(x, slope) if slope else torch.relu(x)
 
-    def overwrite(self, bottoms: Tensors) -> Tensors:
+    def overwrite(self, bottoms: Tensors, blobs: Tensors, training: bool) -> Tensors:
         x, slope = bottoms[0], self.options.negative_slope
         # Backward tells the two sides apart by the result's sign, which a negative slope hides.
         return [F.leaky_relu(x, slope, inplace=slope > 0) if slope else x.relu_()]
 
 
-@built_in("PReLU")
 class PReLU(Layer):
-    blocks = {"prelu_param": {"filler": filler(0.25), "channel_shared": flag(False)}}
+    prelu_param = table(filler=filler(0.25), channel_shared=False)
     blob_names = ("weight",)
     keeps_grid = True
-
-    def top_shapes(self, shapes: Shapes) -> list[Shape]:
-        self.require_axes(shapes[0], 2)
-        return [shapes[0]]
+    least_axes = 2
 
     def blobs(self, shapes: Shapes) -> list[Blob]:
-        return [Blob(() if self.options.channel_shared else shapes[0][1:2], self.options.filler)]
+        return [(() if self.options.channel_shared else shapes[0][1:2], self.options.filler)]
 
     def forward(self, bottoms: Tensors, blobs: Tensors, training: bool) -> Tensors:
         if self.options.channel_shared:
@@ -64,53 +56,41 @@ class PReLU(Layer):
         return [F.prelu(bottoms[0], blobs[0])]
 
 
-@built_in("ELU")
-class ELU(Activation):
-    blocks = {"elu_param": {"alpha": real(1.0)}}
+class ELU(_Activation):
+    elu_param = table(alpha=1.0)
 
     def apply(self, x: Tensor) -> Tensor:
         return F.elu(x, self.options.alpha)
 
 
-@built_in("Sigmoid")
-class Sigmoid(Activation):
-    blocks = {"sigmoid_param": ENGINE}
-
-    def apply(self, x: Tensor) -> Tensor:
-        return x.sigmoid()
+class Sigmoid(_Activation):
+    sigmoid_param = table()
+    apply = staticmethod(torch.sigmoid)
 
 
-@built_in("TanH")
-class TanH(Activation):
-    blocks = {"tanh_param": ENGINE}
-
-    def apply(self, x: Tensor) -> Tensor:
-        return x.tanh()
+class TanH(_Activation):
+    tanh_param = table()
+    apply = staticmethod(torch.tanh)
 
 
-@built_in("AbsVal")
-class AbsVal(Activation):
-    def apply(self, x: Tensor) -> Tensor:
-        return x.abs()
+class AbsVal(_Activation):
+    apply = staticmethod(torch.abs)
 
 
-@built_in("BNLL")
-class BNLL(Activation):
+class BNLL(_Activation):
     def apply(self, x: Tensor) -> Tensor:
         return F.softplus(x, threshold=40)  # where x itself is right to the last bit of float64
 
 
-@built_in("Swish")
-class Swish(Activation):
-    blocks = {"swish_param": {"beta": real(1.0)}}
+class Swish(_Activation):
+    swish_param = table(beta=1.0)
 
     def apply(self, x: Tensor) -> Tensor:
         return F.silu(x) if self.options.beta == 1 else x * torch.sigmoid(x * self.options.beta)
 
 
-@built_in("Power")
-class Power(Activation):
-    blocks = {"power_param": {"power": real(1.0), **_AFFINE}}
+class Power(_Activation):
+    power_param = table(_AFFINE, power=1.0)
 
     def apply(self, x: Tensor) -> Tensor:
         power = self.options.power
@@ -119,24 +99,22 @@ class Power(Activation):
         return self.affine(x) if power == 1 else self.affine(x).pow(power)
 
 
-class _WithBase(Activation):
+class _WithBase(_Activation):
     def setup(self) -> None:
         base = self.options.base
         self.require(base == -1 or base > 0, f"base must be positive, or -1 for e, got {base}")
         self.log_base = 1.0 if base == -1 else math.log(base)
 
 
-@built_in("Exp")
 class Exp(_WithBase):
-    blocks = {"exp_param": {"base": real(-1.0), **_AFFINE}}
+    exp_param = table(_AFFINE, base=-1.0)
 
     def apply(self, x: Tensor) -> Tensor:
         return torch.exp(self.affine(x) * self.log_base)
 
 
-@built_in("Log")
 class Log(_WithBase):
-    blocks = {"log_param": {"base": real(-1.0), **_AFFINE}}
+    log_param = table(_AFFINE, base=-1.0)
 
     def setup(self) -> None:
         super().setup()
@@ -146,18 +124,15 @@ class Log(_WithBase):
         return torch.log(self.affine(x)) / self.log_base
 
 
-@built_in("Threshold")
-class Threshold(Activation):
-    blocks = {"threshold_param": {"threshold": real(0.0)}}
+class Threshold(_Activation):
+    threshold_param = table(threshold=0.0)
 
     def apply(self, x: Tensor) -> Tensor:
-        above: Tensor = x > self.options.threshold
-        return above.to(x.dtype)
+        return x.gt(self.options.threshold).to(x.dtype)
 
 
-@built_in("Clip")
-class Clip(Activation):
-    blocks = {"clip_param": {"min": real(), "max": real()}}
+class Clip(_Activation):
+    clip_param = table(min=real(), max=real())
 
     def setup(self) -> None:
         self.required("min", "max")
@@ -169,10 +144,9 @@ class Clip(Activation):
         return x.clamp(low, max(low, high))
 
 
-@built_in("Dropout")
 class Dropout(Layer):
     # Faster R-CNN's fork has scale_train: false scales at test time instead.
-    blocks = {"dropout_param": {"dropout_ratio": real(0.5), "scale_train": flag(True), **ENGINE}}
+    dropout_param = table(dropout_ratio=0.5, scale_train=True)
     keeps_grid = True
 
     def setup(self) -> None:

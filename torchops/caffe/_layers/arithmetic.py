@@ -1,28 +1,21 @@
 """Sums, products and maxima: between blobs, with learned factors, or over trailing axes."""
 
-# ruff: noqa: RUF012
-
 import functools
 
 import torch
 from torch import Tensor
 
 from torchops.caffe._errors import Shape
-from torchops.caffe._fields import ENGINE, enum, flag, integer, real, repeated
+from torchops.caffe._fields import enum, integer, real, repeated, table
 from torchops.caffe._fillers import filler
-from torchops.caffe._layers.base import MANY, Blob, Layer, Shapes, Tensors, built_in, widened
+from torchops.caffe._layers.base import MANY, Blob, Layer, Shapes, Tensors
+from torchops.caffe._layers.dtypes import widened
 
 
-@built_in("Eltwise")
 class Eltwise(Layer):
-    blocks = {
-        "eltwise_param": {
-            "operation": enum("PROD SUM MAX", "SUM"),
-            "coeff": repeated(real()),
-            "stable_prod_grad": flag(True),  # ours always is
-            **ENGINE,
-        }
-    }
+    eltwise_param = table(
+        operation=enum("PROD SUM MAX", "SUM"), coeff=repeated(real()), stable_prod_grad=True
+    )
     bottom_counts = (2, MANY)
     keeps_grid = True
     top_is_scratch = True
@@ -81,34 +74,27 @@ class _Broadcast(Layer):
     def aligned(self, operand: Tensor, x: Tensor) -> Tensor:
         if operand.dim() == 0:
             return operand
-        axis = self.options.axis % x.dim()
+        axis = self.options.axis + (x.dim() if self.options.axis < 0 else 0)
         self.forbid_broadcast(operand.shape, x.shape[axis : axis + operand.dim()])
         trailing = x.dim() - axis - operand.dim()
-        return operand[(..., *[None] * trailing)]
+        return operand.reshape(*operand.shape, *[1] * trailing)
 
 
-_SPAN = {"axis": integer(1), "num_axes": integer(1, least=-1)}
+_SPAN = table(axis=1, num_axes=integer(1, least=-1))
 
 
-@built_in("Scale")
 class Scale(_Broadcast):
-    blocks = {
-        "scale_param": {
-            **_SPAN,
-            "filler": filler(1.0),
-            "bias_term": flag(False),
-            "bias_filler": filler(),
-        }
-    }
+    scale_param = table(_SPAN, filler=filler(1.0), bias_term=False, bias_filler=filler())
 
     def setup(self) -> None:
         learns_scale = self.num_bottoms == 1
         self.blob_names = ("weight",) * learns_scale + ("bias",) * self.options.bias_term
-        self.is_per_channel = learns_scale and self.options.axis == self.options.num_axes == 1
+        self.refuses_misfits = learns_scale and self.options.axis == self.options.num_axes == 1
+        self.is_affine = self.refuses_misfits and self.options.bias_term
 
     def blobs(self, shapes: Shapes) -> list[Blob]:
         fillers = {"weight": self.options.filler, "bias": self.options.bias_filler}
-        return [Blob(self.operand_shape(shapes), fillers[name]) for name in self.blob_names]
+        return [(self.operand_shape(shapes), fillers[name]) for name in self.blob_names]
 
     def forward(self, bottoms: Tensors, blobs: Tensors, training: bool) -> Tensors:
         x, *operands = *bottoms, *blobs
@@ -116,30 +102,24 @@ class Scale(_Broadcast):
         return [torch.addcmul(bias[0], x, scale) if bias else x * scale]
 
 
-@built_in("Bias")
 class Bias(_Broadcast):
-    blocks = {"bias_param": {**_SPAN, "filler": filler()}}
+    bias_param = table(_SPAN, filler=filler())
 
     def setup(self) -> None:
         self.blob_names = ("bias",) * (self.num_bottoms == 1)
 
     def blobs(self, shapes: Shapes) -> list[Blob]:
-        return [Blob(self.operand_shape(shapes), self.options.filler)]
+        return [(self.operand_shape(shapes), self.options.filler)]
 
     def forward(self, bottoms: Tensors, blobs: Tensors, training: bool) -> Tensors:
         x, bias = *bottoms, *blobs
         return [x + self.aligned(bias, x)]
 
 
-@built_in("Reduction")
 class Reduction(Layer):
-    blocks = {
-        "reduction_param": {
-            "operation": enum("SUM ASUM SUMSQ MEAN", "SUM", first=1),
-            "axis": integer(0),
-            "coeff": real(1.0),
-        }
-    }
+    reduction_param = table(
+        operation=enum("SUM ASUM SUMSQ MEAN", "SUM", first=1), axis=0, coeff=1.0
+    )
 
     def top_shapes(self, shapes: Shapes) -> list[Shape]:
         return [shapes[0][: self.axis(self.options.axis, shapes[0])]]

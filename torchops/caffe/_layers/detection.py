@@ -1,7 +1,5 @@
 """SSD's PriorBox and DetectionOutput (Liu et al., 2016)."""
 
-# ruff: noqa: RUF012
-
 import math
 from typing import Any, NamedTuple
 
@@ -10,26 +8,24 @@ from torch import Tensor
 
 from torchops._harness import Operator
 from torchops.caffe._errors import Shape
-from torchops.caffe._fields import block, enum, flag, ignored, integer, positive, real, repeated
-from torchops.caffe._layers.base import Layer, Shapes, Tensors, as_floats, built_in, wide, widened
+from torchops.caffe._fields import block, each, enum, ignored, positive, real, repeated, table
+from torchops.caffe._layers.base import Layer, Shapes, Tensors
+from torchops.caffe._layers.dtypes import as_floats, wide, widened
 
 _MAX_BOXES_A_CELL = 1024
 
 
-@built_in("PriorBox")
 class PriorBox(Layer):
     """Its bottoms are a feature map and the image, of which it reads only the sizes."""
 
-    blocks = {
-        "prior_box_param": {
-            **dict.fromkeys(("min_size", "max_size", "aspect_ratio", "variance"), repeated(real())),
-            "flip": flag(True),
-            "clip": flag(False),
-            **dict.fromkeys(("img_size", "img_h", "img_w"), positive()),
-            **dict.fromkeys(("step", "step_h", "step_w"), real()),
-            "offset": real(0.5),
-        }
-    }
+    prior_box_param = table(
+        each("min_size max_size aspect_ratio variance", repeated(real())),
+        each("img_size img_h img_w", positive()),
+        each("step step_h step_w", real()),
+        flip=True,
+        clip=False,
+        offset=0.5,
+    )
     bottom_counts = (2, 2)
 
     def setup(self) -> None:
@@ -82,28 +78,22 @@ class PriorBox(Layer):
         return [torch.stack([boxes, variances]).reshape(1, 2, -1).to(features.dtype)]
 
 
-@built_in("DetectionOutput")
 class DetectionOutput(Layer):
-    """Its bottoms are the boxes' offsets, the classes' scores, and the priors."""
+    """Its bottoms are the boxes' offsets, the classes' scores, and the priors. OpenCV has clip."""
 
-    blocks = {
-        "detection_output_param": {
-            "num_classes": positive(),
-            "share_location": flag(True),
-            "background_label_id": integer(0),
-            "nms_param": block(
-                {"nms_threshold": real(0.3), "top_k": integer(-1), "eta": real(1.0)}
-            ),
-            "code_type": enum("CORNER CENTER_SIZE CORNER_SIZE", "CORNER", first=1),
-            "variance_encoded_in_target": flag(False),
-            "keep_top_k": integer(-1),
-            "confidence_threshold": real(-math.inf),
-            "clip": flag(False),  # OpenCV's, which its face detector uses
-            **ignored("save_output_param visualize visualize_threshold save_file"),
-        }
-    }
+    detection_output_param = table(
+        ignored("save_output_param visualize visualize_threshold save_file"),
+        num_classes=positive(),
+        share_location=True,
+        background_label_id=0,
+        nms_param=block(table(nms_threshold=0.3, top_k=-1, eta=1.0)),
+        code_type=enum("CORNER CENTER_SIZE CORNER_SIZE", "CORNER", first=1),
+        variance_encoded_in_target=False,
+        keep_top_k=-1,
+        confidence_threshold=-math.inf,
+        clip=False,
+    )
     bottom_counts = (3, 4)  # a fourth is the image to draw on
-    shapes_follow_values = True
 
     def setup(self) -> None:
         self.required("num_classes")

@@ -1,22 +1,15 @@
 """InnerProduct and Embed."""
 
-# ruff: noqa: RUF012
-
 import math
 
 from torch.nn import functional as F
 
-from torchops.caffe._errors import Shape
-from torchops.caffe._fields import ENGINE, flag, integer, positive
+from torchops.caffe._errors import MAX_GROWTH, Shape
+from torchops.caffe._fields import each, positive, table
 from torchops.caffe._fillers import filler
-from torchops.caffe._layers.base import Blob, Layer, Shapes, Tensors, built_in
+from torchops.caffe._layers.base import Blob, Layer, Shapes, Tensors
 
-_FIELDS = {
-    "num_output": positive(),
-    "bias_term": flag(True),
-    "weight_filler": filler(),
-    "bias_filler": filler(),
-}
+_FIELDS = table(each("weight_filler bias_filler", filler()), num_output=positive(), bias_term=True)
 
 
 class _Linear(Layer):
@@ -25,17 +18,15 @@ class _Linear(Layer):
     def setup(self) -> None:
         self.required("num_output")
         self.blob_names = ("weight", "bias") if self.options.bias_term else ("weight",)
+        self.refuses_misfits = type(self) is InnerProduct and self.options.num_output <= MAX_GROWTH
 
     def with_bias(self, weight: Shape) -> list[Blob]:
-        bias = Blob((self.options.num_output,), self.options.bias_filler)
-        return [Blob(weight, self.options.weight_filler), bias]
+        bias = ((self.options.num_output,), self.options.bias_filler)
+        return [(weight, self.options.weight_filler), bias]
 
 
-@built_in("InnerProduct")
 class InnerProduct(_Linear):
-    blocks = {
-        "inner_product_param": {**_FIELDS, "axis": integer(1), "transpose": flag(False), **ENGINE}
-    }
+    inner_product_param = table(_FIELDS, axis=1, transpose=False)
 
     def top_shapes(self, shapes: Shapes) -> list[Shape]:
         return [(*shapes[0][: self.axis(self.options.axis, shapes[0])], self.options.num_output)]
@@ -49,9 +40,8 @@ class InnerProduct(_Linear):
         return [F.linear(bottoms[0].flatten(self.options.axis), weight, *blobs[1:])]
 
 
-@built_in("Embed")
 class Embed(_Linear):
-    blocks = {"embed_param": {**_FIELDS, "input_dim": positive()}}
+    embed_param = table(_FIELDS, input_dim=positive())
     integer_bottoms = (0,)
 
     def setup(self) -> None:

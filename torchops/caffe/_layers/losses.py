@@ -1,9 +1,6 @@
 """Losses, and Accuracy. Labels are floats in Caffe, and here may be integers too."""
 
-# ruff: noqa: RUF012
-
 import math
-import os
 
 import torch
 from torch import Tensor
@@ -12,24 +9,15 @@ from torch.nn import functional as F
 from torchops._harness import modes
 from torchops.caffe._binary import load_blob
 from torchops.caffe._errors import Shape
-from torchops.caffe._fields import enum, flag, integer, positive, real, repeated, string
-from torchops.caffe._layers.base import (
-    Layer,
-    Shapes,
-    Tensors,
-    built_in,
-    portable_softmax,
-    wide,
-    widened,
-)
-from torchops.caffe._layers.normalization import SOFTMAX_FIELDS, safe_sqrt
+from torchops.caffe._fields import enum, flag, integer, positive, repeated, string, table
+from torchops.caffe._layers.base import Layer, Shapes, Tensors
+from torchops.caffe._layers.dtypes import wide, widened
+from torchops.caffe._layers.normalization import Softmax, portable_softmax, safe_sqrt
 from torchops.logits import cross_entropy, log_softmax
 
-_LOSS_FIELDS = {
-    "ignore_label": integer(),
-    "normalization": enum("FULL VALID BATCH_SIZE NONE"),
-    "normalize": flag(),
-}
+_LOSS_FIELDS = table(
+    ignore_label=integer(), normalization=enum("FULL VALID BATCH_SIZE NONE"), normalize=flag()
+)
 # Caffe's floors under a probability whose logarithm it takes.
 _FLT_MIN = torch.finfo(torch.float32).tiny
 _LOG_THRESHOLD = 1e-20
@@ -81,7 +69,7 @@ class _Loss(_Scoring):
         return [(), shapes[0]][: self.num_tops]
 
     def check(self, shapes: Shapes) -> None:
-        raise NotImplementedError
+        self.require_count("targets", shapes[1], math.prod(shapes[0]))
 
     def loss(self, bottoms: Tensors, blobs: Tensors) -> Tensor:
         raise NotImplementedError
@@ -96,9 +84,7 @@ class _Loss(_Scoring):
 
     def normalized(self, total: Tensor, items: int, counted: Tensor, default: str) -> Tensor:
         fields = self.given.loss_param
-        legacy = (
-            default if fields.normalize is None else "VALID" if fields.normalize else "BATCH_SIZE"
-        )
+        legacy = {None: default, True: "VALID", False: "BATCH_SIZE"}[fields.normalize]
         mode = fields.normalization or legacy
         if mode == "VALID":
             return total / counted.sum().clamp(min=1)
@@ -107,13 +93,10 @@ class _Loss(_Scoring):
         return total / ((counted.numel() if mode == "FULL" else items) or 1)
 
 
-@built_in("SoftmaxWithLoss")
 class SoftmaxWithLoss(_Loss):
-    blocks = {
-        "softmax_param": SOFTMAX_FIELDS,
-        "loss_param": _LOSS_FIELDS,
-        "softmaxloss_param": {"ignore_label": repeated(integer())},  # DeepLab's
-    }
+    softmax_param = Softmax.softmax_param
+    loss_param = _LOSS_FIELDS
+    softmaxloss_param = table(ignore_label=repeated(integer()))  # DeepLab's
     top_counts = (1, 2)
 
     def setup(self) -> None:
@@ -139,30 +122,19 @@ class SoftmaxWithLoss(_Loss):
         return self.normalized(total, scores.shape[0], labels != ignored, "VALID")
 
 
-@built_in("InfogainLoss")
 class InfogainLoss(_Loss):
     """The matrix is a third bottom, or is read from the file `source`."""
 
-    blocks = {
-        "infogain_loss_param": {"source": string(), "axis": integer(1)},
-        "loss_param": _LOSS_FIELDS,
-    }
+    infogain_loss_param = table(source=string(), axis=1)
+    loss_param = _LOSS_FIELDS
     bottom_counts = (2, 3)
     top_counts = (1, 2)
-
-    def setup(self) -> None:
-        if self.num_bottoms == 2:
-            self.required("source")
 
     def constants(self) -> dict[str, Tensor]:
         if self.num_bottoms == 3:
             return {}
-        source = self.options.source
-        beside = os.path.join(os.path.dirname(self.spec.place.source), source)
-        path = next(filter(os.path.isfile, (source, beside)), None)
-        if path is None:
-            raise self.spec.error(f"its source, {source!r}, is not a file")
-        return {"infogain": load_blob(path)}
+        self.required("source")
+        return {"infogain": load_blob(self.spec.file("source", self.options.source))}
 
     def check(self, shapes: Shapes) -> None:
         classes = self.require_labels(shapes, self.options.axis)
@@ -182,12 +154,8 @@ class InfogainLoss(_Loss):
         return self.normalized(total, scores.shape[0], counted, "VALID")
 
 
-@built_in("SigmoidCrossEntropyLoss")
 class SigmoidCrossEntropyLoss(_Loss):
-    blocks = {"loss_param": _LOSS_FIELDS}
-
-    def check(self, shapes: Shapes) -> None:
-        self.require_count("targets", shapes[1], math.prod(shapes[0]))
+    loss_param = _LOSS_FIELDS
 
     def loss(self, bottoms: Tensors, blobs: Tensors) -> Tensor:
         logits, ignored = widened(bottoms[0]), self.options.ignore_label
@@ -198,11 +166,7 @@ class SigmoidCrossEntropyLoss(_Loss):
         return self.normalized((losses * counted).sum(), logits.shape[0], counted, "BATCH_SIZE")
 
 
-@built_in("EuclideanLoss")
 class EuclideanLoss(_Loss):
-    def check(self, shapes: Shapes) -> None:
-        self.require_count("targets", shapes[1], math.prod(shapes[0]))
-
     def loss(self, bottoms: Tensors, blobs: Tensors) -> Tensor:
         values = widened(bottoms[0])
         errors = values - bottoms[1].reshape(values.shape).to(values.dtype)
@@ -219,9 +183,8 @@ class _OneLabelAnItem(_Loss):
         return scores, self.indices(labels, scores.shape[1], "label")
 
 
-@built_in("HingeLoss")
 class HingeLoss(_OneLabelAnItem):
-    blocks = {"hinge_loss_param": {"norm": enum("L1 L2", "L1", first=1)}}
+    hinge_loss_param = table(norm=enum("L1 L2", "L1", first=1))
 
     def loss(self, bottoms: Tensors, blobs: Tensors) -> Tensor:
         scores, labels = self.scores_and_labels(bottoms)
@@ -229,16 +192,14 @@ class HingeLoss(_OneLabelAnItem):
         return _mean_per_item(margins if self.options.norm == "L1" else margins * margins)
 
 
-@built_in("MultinomialLogisticLoss")
 class MultinomialLogisticLoss(_OneLabelAnItem):
     def loss(self, bottoms: Tensors, blobs: Tensors) -> Tensor:
         probabilities, labels = self.scores_and_labels(bottoms)
         return _mean_per_item(-_floored(probabilities.gather(1, labels), _LOG_THRESHOLD).log())
 
 
-@built_in("ContrastiveLoss")
 class ContrastiveLoss(_Loss):
-    blocks = {"contrastive_loss_param": {"margin": real(1.0), "legacy_version": flag(False)}}
+    contrastive_loss_param = table(margin=1.0, legacy_version=False)
     bottom_counts = (3, 3)
     integer_bottoms = (2,)
 
@@ -258,13 +219,10 @@ class ContrastiveLoss(_Loss):
         return _mean_per_item(torch.where(similar, squares, apart)) / 2
 
 
-@built_in("Accuracy")
 class Accuracy(_Scoring):
     """A class that ties with the label counts against it. A second top is per class."""
 
-    blocks = {
-        "accuracy_param": {"top_k": positive(1), "axis": integer(1), "ignore_label": integer()}
-    }
+    accuracy_param = table(top_k=positive(1), axis=1, ignore_label=integer())
     top_counts = (1, 2)
 
     def top_shapes(self, shapes: Shapes) -> list[Shape]:

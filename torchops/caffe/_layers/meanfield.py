@@ -1,7 +1,5 @@
 """CRF-as-RNN's MultiStageMeanfield (Zheng et al., 2015), on our lattice."""
 
-# ruff: noqa: RUF012
-
 import math
 
 import torch
@@ -11,14 +9,15 @@ from torch.nn import functional as F
 from torchops._harness import modes
 from torchops._numerics import reciprocal_or_zero
 from torchops.caffe._errors import Shape
-from torchops.caffe._fields import enum, positive, real, string
+from torchops.caffe._fields import each, enum, positive, real, string, table
 from torchops.caffe._fillers import Filler
-from torchops.caffe._layers.base import Blob, Layer, Shapes, Tensors, built_in, widened
+from torchops.caffe._layers.base import Blob, Layer, Shapes, Tensors
+from torchops.caffe._layers.dtypes import widened
 from torchops.crf import Term, infer
 from torchops.lattice import build_lattice, filter_on
 from torchops.logits import softmax
 
-_THETAS = ("theta_alpha", "theta_beta", "theta_gamma")
+_THETAS = "theta_alpha theta_beta theta_gamma"
 _MAX_ITERATIONS = 10_000
 _MAX_IMAGE_CHANNELS = 30  # the lattice has at most 32 axes
 
@@ -30,26 +29,19 @@ def _term(pos: Tensor, spare: int, mix: Tensor) -> Term:
     return Term(lattice, sending, reciprocal_or_zero(filter_on(lattice, sending)), mix)
 
 
-@built_in("MultiStageMeanfield")
 class MultiStageMeanfield(Layer):
     """Its bottoms are the unary scores, the first scores, and the image."""
 
-    blocks = {
-        "multi_stage_meanfield_param": {
-            "num_iterations": positive(1),
-            **dict.fromkeys(_THETAS, real(10.0)),
-            "compatibility_mode": enum("POTTS", "POTTS"),
-            # A later version's first weights, one for each class.
-            "spatial_filter_weights_str": string(),
-            "bilateral_filter_weights_str": string(),
-            # The original declares these and reads none of them.
-            "threshold": real(),
-            "spatial_filter_weight": real(),
-            "bilateral_filter_weight": real(),
-            "forced_spatial_filter_weight": real(),
-            "forced_bilateral_filter_weight": real(),
-        }
-    }
+    multi_stage_meanfield_param = table(
+        each(_THETAS, real(10.0)),
+        # A later version's first weights, one for each class.
+        each("spatial_filter_weights_str bilateral_filter_weights_str", string()),
+        # The original declares these and reads none of them.
+        each("threshold spatial_filter_weight bilateral_filter_weight", real()),
+        each("forced_spatial_filter_weight forced_bilateral_filter_weight", real()),
+        num_iterations=positive(1),
+        compatibility_mode=enum("POTTS", "POTTS"),
+    )
     bottom_counts = (3, 3)
     blob_names = ("spatial_weight", "bilateral_weight", "compatibility")
     integer_bottoms = (2,)
@@ -58,7 +50,7 @@ class MultiStageMeanfield(Layer):
     def setup(self) -> None:
         few_enough = self.options.num_iterations <= _MAX_ITERATIONS
         self.require(few_enough, f"num_iterations is limited to {_MAX_ITERATIONS}")
-        for name in _THETAS:
+        for name in _THETAS.split():
             self.require(getattr(self.options, name) > 0, f"{name} must be positive")
 
     def top_shapes(self, shapes: Shapes) -> list[Shape]:
@@ -84,7 +76,7 @@ class MultiStageMeanfield(Layer):
         classes = shapes[0][1]
         starts = {"spatial_filter_weights_str": 3, "bilateral_filter_weights_str": 5, "potts": -1}
         fillers = [self.diagonal(name, default, classes) for name, default in starts.items()]
-        return [Blob((1, 1, classes, classes), filler) for filler in fillers]
+        return [((1, 1, classes, classes), filler) for filler in fillers]
 
     def forward(self, bottoms: Tensors, blobs: Tensors, training: bool) -> Tensors:
         options, shape = self.options, bottoms[0].shape
@@ -100,15 +92,9 @@ class MultiStageMeanfield(Layer):
         rows, columns = (torch.arange(n, dtype=unary.dtype, device=unary.device) for n in shape[2:])
         xy = torch.stack(torch.meshgrid(columns, rows, indexing="xy")).flatten(1)[None]
         features = (xy / options.theta_alpha).expand(shape[0], -1, -1), colours / options.theta_beta
-        spatial_weight, bilateral_weight, compatibility = (widened(blob[0, 0]) for blob in blobs)
-        terms = [
-            _term(
-                xy / options.theta_gamma, spare, (-compatibility @ spatial_weight).to(unary.dtype)
-            ),
-            _term(
-                torch.cat(features, 1), spare, (-compatibility @ bilateral_weight).to(unary.dtype)
-            ),
-        ]
+        *weights, compatibility = (widened(blob[0, 0]) for blob in blobs)
+        pairs = zip((xy / options.theta_gamma, torch.cat(features, 1)), weights, strict=True)
+        terms = [_term(pos, spare, (-compatibility @ w).to(unary.dtype)) for pos, w in pairs]
         first = softmax(scores, 1, unary.dtype)
         # `infer` raises for what has no softmax, where Caffe goes on with NaN.
         is_sound = unary.detach().amax(1, keepdim=True).isfinite()

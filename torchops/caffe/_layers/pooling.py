@@ -1,9 +1,5 @@
-"""Pooling and SPP, with Caffe's sizes and divisors, and DeepLab's Interp."""
+"""Pooling and SPP, with Caffe's sizes and divisors."""
 
-# ruff: noqa: RUF012
-
-import functools
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -13,22 +9,13 @@ from torch.nn import functional as F
 
 from torchops._harness import modes
 from torchops.caffe._errors import Shape
-from torchops.caffe._fields import ENGINE, count, enum, flag, integer, positive
+from torchops.caffe._fields import count, each, enum, flag, positive, table
 from torchops.caffe._layers import sparse_windows
-from torchops.caffe._layers.base import (
-    Layer,
-    Shapes,
-    Tensors,
-    Window,
-    as_floats,
-    built_in,
-    widened,
-)
+from torchops.caffe._layers.base import Layer, Shapes, Tensors, Window
+from torchops.caffe._layers.dtypes import as_floats, widened
 
 _METHOD = enum("MAX AVE STOCHASTIC", "MAX")
 _MAX_PYRAMID_HEIGHT = 16
-_MAX_SLICES = 4
-_MIN_SLICED_VALUES = 8192  # below this, the calls cost more than they save
 
 
 class Pool(NamedTuple):
@@ -38,14 +25,15 @@ class Pool(NamedTuple):
     pad: Shape
     ceil: bool = True
 
+    def by_axis(self) -> list[tuple[int, int, int]]:
+        return list(zip(self.kernel, self.stride, self.pad, strict=True))
+
     def sizes(self, bottom: Sequence[Any]) -> list[int]:
         """Under `torch.jit.trace` a size is a tensor."""
         sizes = []
-        for size, kernel, stride, pad in zip(
-            bottom, self.kernel, self.stride, self.pad, strict=True
-        ):
+        for size, (kernel, stride, pad) in zip(bottom, self.by_axis(), strict=True):
             steps = (size + 2 * pad - kernel + (stride - 1 if self.ceil else 0)) // stride
-            if self.pad[0] or self.pad[1]:  # only then must the last window start in the image
+            if any(self.pad):  # only then must the last window start in the image
                 smaller = torch.minimum if isinstance(size, Tensor) else torch.sym_min
                 steps = smaller(steps, (size + pad - 1) // stride)
             sizes.append(steps + 1)
@@ -57,7 +45,7 @@ class Pool(NamedTuple):
         Torch drops a last window that starts beyond the image. ONNX's runtimes differ on that, and
         on the divisor of a padded window that overhangs.
         """
-        for kernel, stride, pad in zip(self.kernel, self.stride, self.pad, strict=True):
+        for kernel, stride, pad in self.by_axis():
             if 2 * pad > kernel or (self.ceil and stride > kernel - (pad if exporting else 0)):
                 return False
             if exporting and self.ceil and self.method == "AVE" and any(self.pad) and stride > 1:
@@ -90,15 +78,6 @@ class Pool(NamedTuple):
         share = F.avg_pool2d(F.pad(counted, beyond), kernel, stride)
         return F.avg_pool2d(covered, kernel, stride) / share.masked_fill(share == 0, 1)
 
-    def max_by_slices(self, x: Tensor) -> Tensor:
-        """Over rows, then columns. Torch's CPU kernel is scalar, and always finds indices too."""
-        (rows, columns), (down, across) = self.kernel, self.stride
-        height, width = x.shape[2:]
-        if any(self.pad) or (height - rows) % down or (width - columns) % across:
-            x = self.padded(x, -math.inf)
-        x = functools.reduce(torch.maximum, x.unfold(2, rows, down).unbind(4))
-        return functools.reduce(torch.maximum, x.unfold(3, columns, across).unbind(4))
-
     def max_with_mask(self, x: Tensor) -> Tensors:
         """The mask holds each maximum's index in its plane, or -1 for an empty window."""
         height, width = x.shape[2:]
@@ -119,15 +98,8 @@ class Pool(NamedTuple):
     def look_up(self, x: Tensor, training: bool) -> Tensors:
         """Without padding: within each row, then across the rows. MAX also gives its mask."""
         height, width = x.shape[2:]
-        steps = zip(
-            (height, width),
-            self.sizes((height, width)),
-            self.kernel,
-            self.stride,
-            self.pad,
-            strict=True,
-        )
-        rows, columns = (sparse_windows.clipped(x, *step) for step in steps)
+        steps = zip((height, width), self.sizes((height, width)), self.by_axis(), strict=True)
+        rows, columns = (sparse_windows.clipped(x, size, n, *axis) for size, n, axis in steps)
         if self.method == "STOCHASTIC":
             windows = rows.of(columns.of(x, 0.0).movedim(2, 4), 0.0)
             return [_stochastic(windows.permute(0, 1, 4, 2, 5, 3).flatten(4), training)]
@@ -141,13 +113,6 @@ class Pool(NamedTuple):
             x, best = axis.of(x, lowest).max(4, keepdim=True)
             x, pixels = x[..., 0].mT, axis.of(pixels, -1).gather(4, best)[..., 0].mT
         return [x.contiguous(), as_floats(pixels.contiguous(), height * width, x.dtype)]
-
-
-def _suits_slices(x: Tensor) -> bool:
-    """Their gradient would be shared among ties, and torch is quick on channels_last."""
-    if not (x.is_cpu and modes.has_plain_sizes(x)) or modes.needs_gradient(x):
-        return False
-    return x.numel() >= _MIN_SLICED_VALUES and x.is_contiguous()
 
 
 def _stochastic(windows: Tensor, training: bool) -> Tensor:
@@ -170,20 +135,15 @@ def _global_pool(x: Tensor, method: str, training: bool) -> Tensor:
     return _stochastic(x.flatten(2), training)[..., None, None]
 
 
-@built_in("Pooling")
 class Pooling(Layer):
-    blocks = {
-        "pooling_param": {
-            "pool": _METHOD,
-            **dict.fromkeys(("kernel_size", "kernel_h", "kernel_w"), positive()),
-            **dict.fromkeys(("stride", "stride_h", "stride_w"), positive()),
-            **dict.fromkeys(("pad", "pad_h", "pad_w"), count()),
-            "global_pooling": flag(False),
-            "round_mode": enum("CEIL FLOOR"),
-            "ceil_mode": flag(),  # the DenseNet fork's name for it
-            **ENGINE,
-        }
-    }
+    pooling_param = table(
+        each("kernel_size kernel_h kernel_w stride stride_h stride_w", positive()),
+        each("pad pad_h pad_w", count()),
+        pool=_METHOD,
+        global_pooling=False,
+        round_mode=enum("CEIL FLOOR"),
+        ceil_mode=flag(),  # the DenseNet fork's name for it
+    )
 
     def setup(self) -> None:
         options = self.options
@@ -191,9 +151,7 @@ class Pooling(Layer):
         stride, pad = self.pair("stride", "stride") or (1, 1), self.pair("pad", "pad") or (0, 0)
         if options.global_pooling:
             self.require(not any(kernel), "global_pooling takes no kernel size")
-            self.require(
-                stride == (1, 1) and pad == (0, 0), "global_pooling takes no stride or pad"
-            )
+            self.require(stride + pad == (1, 1, 0, 0), "global_pooling takes no stride or pad")
         else:
             self.require(all(kernel), "needs kernel_size, or kernel_h and kernel_w")
             self.require(pad[0] < kernel[0] and pad[1] < kernel[1], "pad must be below the kernel")
@@ -202,8 +160,6 @@ class Pooling(Layer):
         self.require(not both, "has both round_mode and ceil_mode")
         ceil = options.round_mode != "FLOOR" and options.ceil_mode is not False
         self.pool = Pool(options.pool, kernel, stride, pad, ceil)
-        self.is_native = self.pool.method == "MAX" and self.pool.torch_agrees(exporting=True)
-        self.has_few_slices = 1 < min(kernel) <= max(kernel) <= _MAX_SLICES
         self.top_counts = (1, 2 if options.pool == "MAX" else 1)
         # Torch's own pooling clips a long kernel, but steps through its pad.
         is_clipped = self.num_tops == 1 and self.pool.torch_agrees(exporting=True)
@@ -218,32 +174,26 @@ class Pooling(Layer):
         return [(*shape[:2], *sizes)] * self.num_tops
 
     def forward(self, bottoms: Tensors, blobs: Tensors, training: bool) -> Tensors:
-        x, (method, kernel, stride, pad, ceil) = bottoms[0], self.pool
+        x = bottoms[0]
         if self.options.global_pooling:
             if self.num_tops == 2:
                 top, mask = (result[..., None, None] for result in x.flatten(2).max(2))
                 return [top, as_floats(mask, x.shape[2] * x.shape[3], x.dtype)]
-            return [_global_pool(x, method, training)]
+            return [_global_pool(x, self.pool.method, training)]
         if self.reaches_far and self.pool.outreaches(x.shape[2:]):
             return self.pool.look_up(x, training)[: self.num_tops]
         if self.num_tops == 2:
             return self.pool.max_with_mask(x)
-        if self.is_native:
-            if self.has_few_slices and _suits_slices(x):
-                return [self.pool.max_by_slices(x)]
-            return [torch.max_pool2d(x, kernel, stride, pad, 1, ceil)]
         return [self.pool.run(x, training)]
 
     def windows(self) -> Sequence[Window] | None:
         if self.options.global_pooling:
             return None
-        steps = zip(self.pool.stride, self.pool.kernel, self.pool.pad, strict=True)
-        return [Window(stride, (kernel - 1) / 2 - pad) for stride, kernel, pad in steps]
+        return [Window(s, (kernel - 1) / 2 - pad) for kernel, s, pad in self.pool.by_axis()]
 
 
-@built_in("SPP")
 class SPP(Layer):
-    blocks = {"spp_param": {"pyramid_height": positive(), "pool": _METHOD, **ENGINE}}
+    spp_param = table(pyramid_height=positive(), pool=_METHOD)
 
     def setup(self) -> None:
         self.required("pyramid_height")
@@ -252,8 +202,7 @@ class SPP(Layer):
 
     def top_shapes(self, shapes: Shapes) -> list[Shape]:
         shape, height = shapes[0], self.options.pyramid_height
-        self.require_axes(shape, 4, 4)
-        self.require(min(shape[1:]) > 0, f"the bottom is empty: {shape}")
+        self.require_image(shape)
         cuts = [_cut(size, 1 << level) for size in shape[2:] for level in range(height)]
         fits = all(before < length for length, before, _ in cuts)
         self.require(fits, f"a bottom of shape {shape} is too small for the pyramid")
@@ -279,53 +228,3 @@ def _cut(size: int, bins: int) -> tuple[int, int, int]:
     length = (size + bins - 1) // bins
     spare = length * bins - size
     return length, (spare + 1) // 2, spare // 2
-
-
-@built_in("Interp")
-class Interp(Layer):
-    """Bilinear resizing that keeps the corners in place. A second bottom lends its size."""
-
-    blocks = {
-        "interp_param": {
-            **dict.fromkeys(("height", "width"), count(0)),
-            **dict.fromkeys(("zoom_factor", "shrink_factor"), positive()),
-            **dict.fromkeys(("pad_beg", "pad_end"), integer(0)),
-        }
-    }
-    bottom_counts = (1, 2)
-
-    def setup(self) -> None:
-        options = self.options
-        self.require(max(options.pad_beg, options.pad_end) <= 0, "pads must be 0 or negative")
-        factors = (options.zoom_factor is not None) + (options.shrink_factor is not None)
-        has_size = options.height > 0 and options.width > 0
-        if self.num_bottoms == 2:
-            self.require(not (factors or has_size), "takes a second bottom or a size, not both")
-        else:
-            self.require(factors or has_size, "needs height and width, or a factor")
-        # In DeepLab one factor overrides a size, but two do not.
-        self.uses_size = has_size and factors != 1
-
-    def sizes(self, shapes: Sequence[Sequence[int]]) -> list[int]:
-        options = self.options
-        if len(shapes) == 2:
-            return list(shapes[1][2:])
-        if self.uses_size:
-            return [options.height, options.width]
-        gaps = [size + options.pad_beg + options.pad_end - 1 for size in shapes[0][2:]]
-        return [n // (options.shrink_factor or 1) * (options.zoom_factor or 1) + 1 for n in gaps]
-
-    def top_shapes(self, shapes: Shapes) -> list[Shape]:
-        for shape in shapes:
-            self.require_axes(shape, 4, 4)
-            self.require(min(shape[1:]) > 0, f"a bottom is empty: {shape}")
-        left = min(shapes[0][2:]) + self.options.pad_beg + self.options.pad_end
-        self.require(left > 0, f"the pads leave nothing of a bottom of shape {shapes[0]}")
-        return [(*shapes[0][:2], *self.sizes(shapes))]
-
-    def forward(self, bottoms: Tensors, blobs: Tensors, training: bool) -> Tensors:
-        x, sizes = bottoms[0], self.sizes([bottom.shape for bottom in bottoms])
-        if self.options.pad_beg or self.options.pad_end:
-            kept = slice(-self.options.pad_beg, self.options.pad_end or None)
-            x = x[:, :, kept, kept]
-        return [F.interpolate(x, sizes, mode="bilinear", align_corners=True)]

@@ -1,7 +1,5 @@
 """RNN and LSTM. Their bottoms are x, cont, an optional static input, and any exposed states."""
 
-# ruff: noqa: RUF012
-
 import math
 
 import torch
@@ -10,21 +8,20 @@ from torch.nn import functional as F
 
 from torchops._harness import modes
 from torchops.caffe._errors import Shape
-from torchops.caffe._fields import flag, positive
+from torchops.caffe._fields import positive, table
 from torchops.caffe._fillers import filler
-from torchops.caffe._layers.base import Blob, Layer, Shapes, Tensors, built_in
+from torchops.caffe._layers.base import Blob, Layer, Shapes, Tensors
 
 
 class _Recurrent(Layer):
-    blocks = {
-        "recurrent_param": {
-            "num_output": positive(),
-            "weight_filler": filler(),
-            "bias_filler": filler(),
-            "expose_hidden": flag(False),
-            "debug_info": flag(False),
-        }
-    }
+    recurrent_param = table(
+        num_output=positive(),
+        weight_filler=filler(),
+        bias_filler=filler(),
+        expose_hidden=False,
+        debug_info=False,
+    )
+    least_axes = 2
     integer_bottoms = (1,)
     num_states: int
     num_gates: int
@@ -40,7 +37,6 @@ class _Recurrent(Layer):
         self.blob_names = ("weight", "bias", *static, "hidden_weight", *self.output_blob_names)
 
     def top_shapes(self, shapes: Shapes) -> list[Shape]:
-        self.require_axes(shapes[0], 2)
         steps, streams = shapes[0][:2]
         self.require(steps > 0, "needs at least one time step")
         fits = shapes[1] == (steps, streams)
@@ -64,7 +60,7 @@ class _Recurrent(Layer):
             "output_bias": (hidden,),
         }
         fillers = {1: self.options.bias_filler, 2: self.options.weight_filler}
-        return [Blob(sizes[name], fillers[len(sizes[name])]) for name in self.blob_names]
+        return [(sizes[name], fillers[len(sizes[name])]) for name in self.blob_names]
 
     def step(self, gates: Tensor, cont: Tensor, states: Tensors) -> list[Tensor]:
         """The next states, of which the first is the hidden one."""
@@ -105,7 +101,6 @@ def _continued(state: Tensor, cont: Tensor) -> Tensor:
     return state.masked_fill(cont == 0, 0) * cont
 
 
-@built_in("RNN")
 class RNN(_Recurrent):
     num_states = 1
     num_gates = 1
@@ -118,7 +113,6 @@ class RNN(_Recurrent):
         return F.linear(hidden, blobs[-2], blobs[-1]).tanh()
 
 
-@built_in("LSTM")
 class LSTM(_Recurrent):
     num_states = 2
     num_gates = 4
@@ -127,7 +121,6 @@ class LSTM(_Recurrent):
         return _lstm_step(gates, cont, states[1])
 
 
-@built_in("LSTMUnit")
 class LSTMUnit(Layer):
     """One step, for nets unrolled in their text: from cell, gates and cont to cell and hidden."""
 

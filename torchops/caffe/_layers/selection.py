@@ -1,7 +1,5 @@
 """Layers that pick values or items by their rank or index."""
 
-# ruff: noqa: RUF012
-
 import math
 
 import torch
@@ -9,25 +7,17 @@ from torch import Tensor
 
 from torchops._harness import modes
 from torchops.caffe._errors import Shape
-from torchops.caffe._fields import flag, integer, positive
-from torchops.caffe._layers.base import (
-    ALL,
-    MANY,
-    Layer,
-    Shapes,
-    Tensors,
-    as_floats,
-    built_in,
-)
+from torchops.caffe._fields import integer, positive, table
+from torchops.caffe._layers.base import ALL, MANY, Layer, Shapes, Tensors
+from torchops.caffe._layers.dtypes import as_floats
 
 
-@built_in("ArgMax")
 class ArgMax(Layer):
-    blocks = {"argmax_param": {"out_max_val": flag(False), "top_k": positive(1), "axis": integer()}}
+    argmax_param = table(out_max_val=False, top_k=positive(1), axis=integer())
+    least_axes = 1
 
     def top_shapes(self, shapes: Shapes) -> list[Shape]:
         shape, top_k = shapes[0], self.options.top_k
-        self.require_axes(shape, 1)
         if self.options.axis is None:
             candidates = math.prod(shape[1:])
             top = (shape[0], 1 + self.options.out_max_val, top_k, *[1] * (len(shape) - 3))
@@ -60,7 +50,6 @@ class ArgMax(Layer):
         return [top[(..., *[None] * (x.dim() - 3))]]
 
 
-@built_in("BatchReindex")
 class BatchReindex(Layer):
     bottom_counts = (2, 2)
     integer_bottoms = ALL
@@ -75,12 +64,10 @@ class BatchReindex(Layer):
         return [x.index_select(0, self.indices(order, x.shape[0], "index"))]
 
 
-@built_in("Filter")
 class Filter(Layer):
     """Keeps the items whose value in the last bottom is not 0. Its stated shapes keep them all."""
 
     bottom_counts = (2, MANY)
-    shapes_follow_values = True
     integer_bottoms = ALL
 
     def setup(self) -> None:

@@ -1,7 +1,5 @@
 """Layers that move values without changing them."""
 
-# ruff: noqa: RUF012
-
 import itertools
 import math
 from collections.abc import Sequence
@@ -9,8 +7,8 @@ from collections.abc import Sequence
 import torch
 
 from torchops.caffe._errors import Shape
-from torchops.caffe._fields import ENGINE, count, integer, positive, repeated, shape
-from torchops.caffe._layers.base import ALL, MANY, Layer, Shapes, Tensors, Window, built_in
+from torchops.caffe._fields import count, integer, positive, repeated, shape, table
+from torchops.caffe._layers.base import ALL, MANY, Layer, Shapes, Tensors, Window
 
 
 def _replaced(shape: Shape, axis: int, size: int) -> Shape:
@@ -26,9 +24,8 @@ class _Shaping(Layer):
         return next(value for value in (axis, legacy, 1) if value is not None)
 
 
-@built_in("Concat")
 class Concat(_Shaping):
-    blocks = {"concat_param": {"axis": integer(), "concat_dim": count(), **ENGINE}}
+    concat_param = table(axis=integer(), concat_dim=count())
     bottom_counts = (1, MANY)
 
     def setup(self) -> None:
@@ -45,11 +42,8 @@ class Concat(_Shaping):
         return [torch.cat(list(bottoms), self.along)]
 
 
-@built_in("Slice")
 class Slice(_Shaping):
-    blocks = {
-        "slice_param": {"axis": integer(), "slice_dim": count(), "slice_point": repeated(count())}
-    }
+    slice_param = table(axis=integer(), slice_dim=count(), slice_point=repeated(count()))
     top_counts = (1, MANY)
 
     def setup(self) -> None:
@@ -79,9 +73,8 @@ class Slice(_Shaping):
         return torch.split(bottoms[0], self.lengths(bottoms[0].shape[self.along]), self.along)
 
 
-@built_in("Split")
 class Split(_Shaping):
-    blocks = {"split_param": ENGINE}
+    split_param = table()
     top_counts = (1, MANY)
     keeps_grid = True
 
@@ -92,7 +85,6 @@ class Split(_Shaping):
         return [bottoms[0]] * self.num_tops
 
 
-@built_in("Silence")
 class Silence(_Shaping):
     bottom_counts = (1, MANY)
     top_counts = (0, 0)
@@ -104,9 +96,8 @@ class Silence(_Shaping):
         return []
 
 
-@built_in("Flatten")
 class Flatten(_Shaping):
-    blocks = {"flatten_param": {"axis": integer(1), "end_axis": integer(-1)}}
+    flatten_param = table(axis=1, end_axis=-1)
 
     def top_shapes(self, shapes: Shapes) -> list[Shape]:
         shape = shapes[0]
@@ -120,15 +111,10 @@ class Flatten(_Shaping):
         return [x.flatten(first, last) if first <= last else x.unsqueeze(first)]
 
 
-@built_in("Reshape")
 class Reshape(_Shaping):
-    blocks = {
-        "reshape_param": {
-            "shape": shape(least=-1)._replace(default=()),
-            "axis": integer(0),
-            "num_axes": integer(-1, least=-1),
-        }
-    }
+    reshape_param = table(
+        shape=shape(least=-1)._replace(default=()), axis=0, num_axes=integer(-1, least=-1)
+    )
 
     def setup(self) -> None:
         self.require(self.options.shape.count(-1) <= 1, "at most one dim may be -1")
@@ -159,9 +145,8 @@ class Reshape(_Shaping):
         return [bottoms[0].reshape(self.target(bottoms[0].shape))]
 
 
-@built_in("Permute")
 class Permute(_Shaping):
-    blocks = {"permute_param": {"order": repeated(count())}}
+    permute_param = table(order=repeated(count()))
 
     def setup(self) -> None:
         order = self.options.order
@@ -177,9 +162,8 @@ class Permute(_Shaping):
         return [bottoms[0].permute(self.order(bottoms[0].dim())).contiguous()]
 
 
-@built_in("Tile")
 class Tile(_Shaping):
-    blocks = {"tile_param": {"axis": integer(1), "tiles": positive()}}
+    tile_param = table(axis=1, tiles=positive())
 
     def setup(self) -> None:
         self.required("tiles")
@@ -195,9 +179,8 @@ class Tile(_Shaping):
         return [bottoms[0].repeat(repeats)]
 
 
-@built_in("Crop")
 class Crop(_Shaping):
-    blocks = {"crop_param": {"axis": integer(2), "offset": repeated(count())}}
+    crop_param = table(axis=2, offset=repeated(count()))
     bottom_counts = (2, 2)
 
     def offsets(self, axes: int) -> list[int]:

@@ -1,17 +1,15 @@
 """Layers without bottoms: a net's inputs, DummyData and Parameter."""
 
-# ruff: noqa: RUF012
-
 from typing import Any
 
 import torch
 
 from torchops.caffe._errors import Shape, oversize
-from torchops.caffe._fields import count, positive, repeated, shape
+from torchops.caffe._fields import count, each, positive, repeated, shape, table
 from torchops.caffe._fillers import constant, filler
-from torchops.caffe._layers.base import MANY, Blob, Layer, Shapes, Tensors, built_in
+from torchops.caffe._layers.base import MANY, Blob, Layer, Shapes, Tensors
 
-_LEGACY_AXES = ("num", "channels", "height", "width")
+_LEGACY_AXES = "num channels height width"
 
 
 class _Source(Layer):
@@ -25,40 +23,35 @@ class _Source(Layer):
         return values * self.num_tops if len(values) == 1 else values
 
 
-@built_in("Input")
 class Input(_Source):
     """Its tops are the net's inputs, so it never runs. It may declare no shapes."""
 
-    blocks = {"input_param": {"shape": repeated(shape())}}
+    input_param = table(shape=repeated(shape()))
 
     def top_shapes(self, shapes: Shapes) -> list[Shape]:
         return self.per_top("shape")
 
 
-@built_in("MemoryData")
 class MemoryData(Input):
-    blocks = {"memory_data_param": dict.fromkeys(("batch_size", *_LEGACY_AXES[1:]), positive())}
+    memory_data_param = each("batch_size channels height width", positive())
     top_counts = (2, 2)
 
     def top_shapes(self, shapes: Shapes) -> list[Shape]:
-        self.required("batch_size", *_LEGACY_AXES[1:])
+        self.required("batch_size", "channels", "height", "width")
         options = self.options
         items = options.batch_size
         return [(items, options.channels, options.height, options.width), (items,)]
 
 
-@built_in("DummyData")
 class DummyData(_Source):
-    blocks = {
-        "dummy_data_param": {
-            "data_filler": repeated(filler()),
-            "shape": repeated(shape()),
-            **dict.fromkeys(_LEGACY_AXES, repeated(count())),
-        }
-    }
+    dummy_data_param = table(
+        each(_LEGACY_AXES, repeated(count())),
+        data_filler=repeated(filler()),
+        shape=repeated(shape()),
+    )
 
     def setup(self) -> None:
-        legacy = [self.per_top(name) for name in _LEGACY_AXES]
+        legacy = [self.per_top(name) for name in _LEGACY_AXES.split()]
         self.shapes: list[Shape] = self.per_top("shape")
         one_way = not any(legacy) if self.shapes else all(legacy)
         self.require(one_way, "takes either shape, or num, channels, height and width")
@@ -81,9 +74,8 @@ class DummyData(_Source):
         return tops
 
 
-@built_in("Parameter")
 class Parameter(_Source):
-    blocks = {"parameter_param": {"shape": shape()._replace(default=())}}
+    parameter_param = table(shape=shape()._replace(default=()))
     top_counts = (1, 1)
     blob_names = ("weight",)
 
@@ -91,7 +83,7 @@ class Parameter(_Source):
         return [self.options.shape]
 
     def blobs(self, shapes: Shapes) -> list[Blob]:
-        return [Blob(self.options.shape, constant(0.0))]
+        return [(self.options.shape, constant(0.0))]
 
     def forward(self, bottoms: Tensors, blobs: Tensors, training: bool) -> Tensors:
         return [blobs[0].clone()]

@@ -1,6 +1,6 @@
-"""Windows that lie mostly outside the image, by their strides, pads or dilations.
+"""Looking up windows' pixels: where torch has no kernel, or they lie mostly outside the image.
 
-Padding the image out to them would cost far more than the job, so their pixels are looked up.
+Padding the image out to long strides, pads or dilations would cost far more than the job.
 """
 
 import math
@@ -52,16 +52,18 @@ def _places(axes: Sequence[Taps], device: torch.device) -> Tensor:
 
 
 def to_columns(image: Tensor, axes: Sequence[Taps]) -> Tensor:
-    """From (N, C, *S) to (N, C * taps, windows)."""
-    return F.pad(image.flatten(2), (0, 1))[..., _places(axes, image.device)].flatten(1, 2)
+    """From (N, C, *S) to (N, C * taps, *windows)."""
+    columns = F.pad(image[..., None].flatten(2), (0, 1))[..., _places(axes, image.device)]
+    channels = columns.shape[1] * columns.shape[2]
+    return columns.reshape(image.shape[0], channels, *[axis.windows for axis in axes])
 
 
 def from_columns(columns: Tensor, axes: Sequence[Taps]) -> Tensor:
-    """The adjoint of `to_columns`."""
+    """The adjoint of `to_columns`, with the windows on one axis."""
     places, sizes = _places(axes, columns.device), [axis.size for axis in axes]
     values = torch.unflatten(columns, 1, (-1, places.shape[0])).flatten(2)
     image = values.new_zeros(*values.shape[:2], math.prod(sizes) + 1)
-    return torch.unflatten(image.index_add(2, places.flatten(), values)[..., :-1], 2, sizes)
+    return image.index_add(2, places.flatten(), values)[..., :-1].reshape(*image.shape[:2], *sizes)
 
 
 class Clipped(NamedTuple):

@@ -1,0 +1,55 @@
+"""Layers that resize an image: DeepLab's Interp."""
+
+from collections.abc import Sequence
+
+from torch.nn import functional as F
+
+from torchops.caffe._errors import Shape
+from torchops.caffe._fields import count, each, integer, positive, table
+from torchops.caffe._layers.base import Layer, Shapes, Tensors
+
+
+class Interp(Layer):
+    """Bilinear resizing that keeps the corners in place. A second bottom lends its size."""
+
+    interp_param = table(
+        each("height width", count(0)),
+        each("zoom_factor shrink_factor", positive()),
+        each("pad_beg pad_end", integer(0)),
+    )
+    bottom_counts = (1, 2)
+
+    def setup(self) -> None:
+        options = self.options
+        self.require(max(options.pad_beg, options.pad_end) <= 0, "pads must be 0 or negative")
+        factors = (options.zoom_factor is not None) + (options.shrink_factor is not None)
+        has_size = options.height > 0 and options.width > 0
+        if self.num_bottoms == 2:
+            self.require(not (factors or has_size), "takes a second bottom or a size, not both")
+        else:
+            self.require(factors or has_size, "needs height and width, or a factor")
+        # In DeepLab one factor overrides a size, but two do not.
+        self.uses_size = has_size and factors != 1
+
+    def sizes(self, shapes: Sequence[Sequence[int]]) -> list[int]:
+        options = self.options
+        if len(shapes) == 2:
+            return list(shapes[1][2:])
+        if self.uses_size:
+            return [options.height, options.width]
+        gaps = [size + options.pad_beg + options.pad_end - 1 for size in shapes[0][2:]]
+        return [n // (options.shrink_factor or 1) * (options.zoom_factor or 1) + 1 for n in gaps]
+
+    def top_shapes(self, shapes: Shapes) -> list[Shape]:
+        for shape in shapes:
+            self.require_image(shape)
+        left = min(shapes[0][2:]) + self.options.pad_beg + self.options.pad_end
+        self.require(left > 0, f"the pads leave nothing of a bottom of shape {shapes[0]}")
+        return [(*shapes[0][:2], *self.sizes(shapes))]
+
+    def forward(self, bottoms: Tensors, blobs: Tensors, training: bool) -> Tensors:
+        x, sizes = bottoms[0], self.sizes([bottom.shape for bottom in bottoms])
+        if self.options.pad_beg or self.options.pad_end:
+            kept = slice(-self.options.pad_beg, self.options.pad_end or None)
+            x = x[:, :, kept, kept]
+        return [F.interpolate(x, sizes, mode="bilinear", align_corners=True)]
