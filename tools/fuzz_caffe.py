@@ -41,7 +41,7 @@ def fuzz_text(data: bytes) -> None:
     written = _text.unparse(message)
     if _text.unparse(_text.parse(written, "fuzz")) != written:
         raise AssertionError("the tree changed when it was written and read again")
-    assemble(describe(message, "fuzz", "train", (), None, {}), None)
+    assemble(describe(message, "fuzz", "train", (), None, {}), None, {})
 
 
 def fuzz_binary(data: bytes) -> None:

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from tests.caffe.golden import assert_close, conv, inputs, layer
+from tests.caffe.opencv import opencv_outputs
 from torchops.caffe import CaffeNet, CaffeOp
 
 PRIORS = "min_size: 8 max_size: 14 aspect_ratio: 2 " + "variance: 0.1 variance: 0.2 " * 2
@@ -118,15 +119,9 @@ def test_priors_with_stated_steps_and_image_size():
 
 @pytest.mark.slow
 def test_opencv_reads_our_caffemodel_and_finds_the_same(tmp_path):
-    cv2 = pytest.importorskip("cv2")
     net, x = CaffeNet(SSD), torch.randn(2, 3, 32, 32)
-    (tmp_path / "ssd.prototxt").write_text(SSD)
-    net.save_caffemodel(tmp_path / "ssd.caffemodel")
-    peer = cv2.dnn.readNetFromCaffe(
-        str(tmp_path / "ssd.prototxt"), str(tmp_path / "ssd.caffemodel")
-    )
-    peer.setInput(x.numpy())
-    rows = [row for row in peer.forward()[0, 0].tolist() if row[2] > 0]
+    found = opencv_outputs(SSD, net, {"data": x}, tmp_path)["detections"]
+    rows = [row for row in found[0, 0].tolist() if row[2] > 0]
     expected = torch.tensor(sorted(rows, key=lambda row: (row[0], row[1], -row[2])))
     assert len(expected) > 20
     assert_close(net(x)["detections"][0, 0], expected)

@@ -94,6 +94,15 @@ def test_placeholders():
         CaffeNet(text)
 
 
+@pytest.mark.parametrize("spelling", ["$N_1", "$N_1$", "1$N_1", "$N_1${E}"])
+def test_flownets_placeholders(spelling):
+    text = inputs(x=(1, 2)) + layer("InnerProduct", "x", "$N_2", dense(spelling))
+    net = CaffeNet(text, variables={"N": 9, "N_1": 7, "E": ""})
+    assert net.blob_shapes["$N_2"] == (1, 17 if spelling[0] == "1" else 7)
+    with pytest.raises(CaffeError, match=r"line 2.*no value for \$N_1.*pass it in variables"):
+        CaffeNet(text, variables={"N": 9})
+
+
 X = inputs(x=(1, 2, 4, 4))
 FAULTS = {
     "": "has no layers",

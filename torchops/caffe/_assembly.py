@@ -6,11 +6,14 @@ from torchops.caffe import _blobs, _crop, _registry
 from torchops.caffe._description import Description
 from torchops.caffe._errors import Shape, oversize
 from torchops.caffe._graph import Wire
+from torchops.caffe._layers.batch_norm import BN
+from torchops.caffe._layers.meanfield import MultiStageMeanfield
 from torchops.caffe._layers.shaping import Silence
 from torchops.caffe._names import UniqueNames, key_stem
 from torchops.caffe._op import CaffeOp
 from torchops.caffe._spec import LayerSpec
-from torchops.caffe._weights import Needs
+from torchops.caffe._text import parse
+from torchops.caffe._weights import Needs, Stored
 
 
 class Assembly(NamedTuple):
@@ -20,18 +23,27 @@ class Assembly(NamedTuple):
     blob_shapes: dict[str, Shape]
 
 
-def assemble(description: Description, crop: str | None) -> Assembly:
+def assemble(description: Description, crop: str | None, stored: Stored) -> Assembly:
     specs = description.layers
-    ops = [_op(spec) for spec in specs]
+    ops = [_op(_told_apart(spec, stored)) for spec in specs]
+    # Keys and crops are those of the whole net, also where only a part is built.
+    running = [s for s in description.all_layers if _registry.built_in_for(s) is not Silence]
+    names = UniqueNames()
+    keys = {spec: names.unique(key_stem(spec.name or spec.type)) for spec in running}
+    if any(_registry.built_in_for(spec) is MultiStageMeanfield for spec in running):
+        crop = crop or "derived"
     for index, spec in _crop.resolve(specs, [op._layer for op in ops], crop).items():
         ops[index] = _op(spec)
 
+    left_out = {spec.name for spec in set(running).difference(specs)}
+    for spec in specs:
+        if spec.name in left_out and len(stored.get(spec.name, ())) > 1:
+            raise spec.error("outputs leaves out a layer of its name, so its weights are unclear")
+
     built = Assembly({}, [], {}, dict(description.input_shapes))
     blob_names = {name for spec in specs for name in spec.tops} | set(description.input_shapes)
-    keys, top_names = UniqueNames(), UniqueNames(blob_names)
-    weights = 0
-    for op in ops:
-        spec = op._spec
+    top_names, weights = UniqueNames(blob_names), 0
+    for spec, op in zip(specs, ops, strict=True):
         # Caffe gives a loss that names no top an anonymous one.
         tops = spec.tops or [top_names.unique(spec.name or "loss")] * op.num_out
         bottom_shapes = [built.blob_shapes[name] for name in spec.bottoms]
@@ -44,12 +56,18 @@ def assemble(description: Description, crop: str | None) -> Assembly:
             if reason := oversize(shape):
                 raise spec.error(f"its top {name!r} {reason}")
             built.blob_shapes[name] = shape
-        key = ""
-        if not isinstance(op._layer, Silence):
-            key = keys.unique(key_stem(spec.name or spec.type))
+        if key := keys.get(spec, ""):
             built.ops[key], built.needs[key] = op, Needs(bottom_shapes, shapes.blobs)
         built.wiring.append((key, spec.bottoms, tops, _loss_weights(op)))
     return built
+
+
+def _told_apart(spec: LayerSpec, stored: Stored) -> LayerSpec:
+    """A BN without fields gets one of the fork whose number of blobs it has."""
+    field = {2: "bn_mode: LEARN", 4: "frozen: false"}.get(len(stored.get(spec.name, [[]])[-1]))
+    if field and _registry.built_in_for(spec) is BN and not spec.as_mapping().get("bn_param"):
+        return spec.edited("bn_param", parse(f"bn_param {{ {field} }}", spec.place.source))
+    return spec
 
 
 def _op(spec: LayerSpec) -> CaffeOp:

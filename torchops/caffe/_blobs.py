@@ -58,13 +58,13 @@ def check_growth(spec: LayerSpec, bottoms: Sequence[Shape], tops: Sequence[Shape
             raise spec.error(f"for bottoms of shape {list(bottoms)}, a top {oversize(top)}")
 
 
-def misfit(spec: LayerSpec, stored: Sequence[Shape], wanted: Sequence[Shape]) -> str | None:
+def misfit(stored: Sequence[Shape], wanted: Sequence[Shape], is_strict: bool) -> str | None:
     """Why stored blobs cannot be the layer's, if so."""
     if len(stored) != len(wanted):
         return f"has {len(stored)} blob(s), but the layer takes {len(wanted)}"
     for index, (have, need) in enumerate(zip(stored, wanted, strict=True)):
         legacy = (1,) * (4 - len(need)) + need  # V1 gave every blob four axes
-        any_shape = not spec.common.strict_dim or math.prod(need) == 1
+        any_shape = not is_strict or math.prod(need) == 1
         if have not in (need, legacy) and not (any_shape and math.prod(have) == math.prod(need)):
             return f"has blob {index} of shape {have}, but the layer takes {need}"
     return None
@@ -84,7 +84,7 @@ def fillers_in_text(spec: LayerSpec, wanted: Sequence[Shape]) -> list[Filler]:
         return lambda blob: blob.copy_(torch.tensor(values, dtype=torch.float64).view(blob.shape))
 
     shapes = [_shape_in_text(blob) for blob in spec.common.blobs]
-    if shapes and (reason := misfit(spec, shapes, wanted)):
+    if shapes and (reason := misfit(shapes, wanted, spec.common.strict_dim)):
         raise spec.error(f"the text {reason}")
     contents = [blob.double_data or blob.data for blob in spec.common.blobs]
     for shape, values in zip(shapes, contents, strict=True):

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from torchops.caffe._layers.base import Layer, Window
-from torchops.caffe._layers.meanfield import MultiStageMeanfield
 from torchops.caffe._layers.shaping import Crop
 from torchops.caffe._spec import LayerSpec
 from torchops.caffe._text import Field, Scalar
@@ -77,7 +76,7 @@ def resolve(
     """The layers that get an explicit `crop_param`, by index."""
     if crop == "mainline" or not any(isinstance(layer, Crop) for layer in layers):
         return {}
-    if crop is None and not any(isinstance(layer, MultiStageMeanfield) for layer in layers):
+    if crop is None:
         _refuse_two_meanings(specs, layers)
         return {}
     edited = {}

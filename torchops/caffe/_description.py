@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from itertools import zip_longest
 from typing import NamedTuple
 
-from torchops.caffe import _fields, _registry
+from torchops.caffe import _cutting, _fields, _registry
 from torchops.caffe._errors import CaffeError, Shape, brief, oversize
 from torchops.caffe._fields import Options, fields_of, ignored, read, repeated, suggestion, table
 from torchops.caffe._layers.sources import Input
@@ -27,8 +27,11 @@ _LABELLED = ("data", "imagedata", "windowdata")
 class Description(NamedTuple):
     name: str
     input_shapes: dict[str, Shape]
-    # Those that compute something, in order.
+    # Those that compute something, in order; and those of them that the outputs need.
+    all_layers: list[LayerSpec]
     layers: list[LayerSpec]
+    # By their first top.
+    data_layers: dict[str, LayerSpec]
 
 
 def describe(
@@ -38,6 +41,7 @@ def describe(
     stages: Sequence[str],
     level: int | None,
     given: Mapping[str, Shape],
+    outputs: Sequence[str] = (),
 ) -> Description:
     if any(field.name in ("net", "train_net", "base_lr") for field in message):
         raise CaffeError(f"{source}: this describes a solver; load the net's file that it names")
@@ -51,29 +55,37 @@ def describe(
     included = [spec for spec in every if spec.is_included(state)]
     if net.force_backward:  # in Caffe it overrides propagate_down
         included = [spec.edited(without="propagate_down") for spec in included]
-    unknown = [
-        spec
-        for spec in included
-        if not (_registry.built_in(spec) or _registry.factory_for(spec))
-        and not _registry.reads_data(spec)
-    ]
-    if unknown:
-        raise _registry.unknown_types(unknown)
-
-    inputs = _legacy_inputs(net, source)
-    layers = []
+    inputs, computing, data_layers = _legacy_inputs(net, source), [], {}
     for spec in included:
         declared = _declared_inputs(spec, given)
         if declared is None:
-            layers.append(spec)
+            computing.append(spec)
             continue
         for name, input_shape in zip(spec.tops, declared, strict=True):
             if name in inputs:
                 raise spec.error(f"its top {name!r} is already an input")
             inputs[name] = input_shape
-    inputs |= _given_inputs(given, inputs, layers, every)
+        if _registry.type_name(spec).lower().endswith("data") or spec.has("transform_param"):
+            data_layers |= dict.fromkeys(spec.tops[:1], spec)
+
+    layers, needed = (
+        _cutting.needed_for(outputs, computing, inputs) if outputs else (computing, None)
+    )
+    _refuse_unknown(layers)
+    inputs |= _given_inputs(given, inputs, computing, every)
+    inputs = {name: shape for name, shape in inputs.items() if needed is None or name in needed}
     _check_wiring(list(inputs), layers, every, state)
-    return Description(net.name, _checked_inputs(inputs, source), layers)
+    data_layers = {top: spec for top, spec in data_layers.items() if top in inputs}
+    return Description(net.name, _checked_inputs(inputs, source), computing, layers, data_layers)
+
+
+def _refuse_unknown(layers: Sequence[LayerSpec]) -> None:
+    if unknown := [s for s in layers if not (_registry.built_in(s) or _registry.factory_for(s))]:
+        last = _cutting.last_blobs_without(set(unknown), layers)
+        advice = f", or stop short of that with outputs={last}" if last else ""
+        if sources := [top for spec in unknown if not spec.bottoms for top in spec.tops]:
+            advice += f", or make inputs of {sources} with input_shapes"
+        raise _registry.unknown_types(unknown, advice)
 
 
 def _legacy_inputs(net: Options, source: str) -> dict[str, Shape | None]:

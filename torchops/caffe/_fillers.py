@@ -72,6 +72,6 @@ def constant(value: float) -> Filler:
     return lambda blob: blob.fill_(value)
 
 
-def filler(default: float = 0.0) -> Rule:
+def filler(default: float | None = 0.0) -> Rule:
     """A filler's block. Left out, it gives the constant `default`."""
-    return Rule(_read_filler, constant(default))
+    return Rule(_read_filler, None if default is None else constant(default))

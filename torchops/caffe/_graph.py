@@ -29,7 +29,9 @@ class Plan(NamedTuple):
 class Graph:
     """Every top has a slot of its own, so a layer that works in place only takes over a name."""
 
-    def __init__(self, inputs: Sequence[str], wiring: Sequence[Wire]) -> None:
+    def __init__(
+        self, inputs: Sequence[str], wiring: Sequence[Wire], outputs: Sequence[str]
+    ) -> None:
         self.slots = {name: slot for slot, name in enumerate(inputs)}
         self.first_slots = dict(self.slots)
         self.names = list(inputs)
@@ -59,8 +61,9 @@ class Graph:
             if self.slots[name] != slot:  # a later layer works in place on it
                 name = f"{name}_{key}"
                 self.slots[name] = slot
-            self.loss_weights[name] = weight
-        self.outputs = sorted(unread | set(self.loss_weights))
+            if not outputs or name in outputs:
+                self.loss_weights[name] = weight
+        self.outputs = list(outputs) or sorted(unread | set(self.loss_weights))
         # One more takes the tops that the caller has given instead.
         self.num_slots = len(self.names) + 1
         self.inputs = tuple(inputs)

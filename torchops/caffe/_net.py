@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from torchops._checks import check_choice, check_integer, check_number, check_path, check_tensor
@@ -14,10 +15,13 @@ from torchops.caffe._assembly import assemble
 from torchops.caffe._description import describe
 from torchops.caffe._errors import brief
 from torchops.caffe._graph import Graph
+from torchops.caffe._layers.dtypes import wide
 from torchops.caffe._layers.sources import DummyData
 from torchops.caffe._names import respellings
-from torchops.caffe._op import CaffeOp
+from torchops.caffe._op import BOTTOM_DTYPES, CaffeOp
 from torchops.caffe._registry import type_name
+from torchops.caffe._spec import read_layer
+from torchops.caffe._transform import transform
 
 Path = str | os.PathLike[str]
 
@@ -32,6 +36,7 @@ def load(
     input_shapes: Mapping[str, Sequence[int]] | None = None,
     stages: Sequence[str] = (),
     level: int | None = None,
+    outputs: Sequence[str] | None = None,
 ) -> "CaffeNet":
     """Reads a Caffe model, current or V1. Nothing in its files is ever executed.
 
@@ -43,9 +48,11 @@ def load(
         crop: what a Crop without ``crop_param`` means: ``"mainline"`` cuts at offset 0, and
             ``"derived"`` lines the pixels up, as the CRF-as-RNN and HED forks do. None is derived
             in a net with MultiStageMeanfield, and is refused in any other where the two differ.
-        variables: values for the text's ``${NAME}`` placeholders.
+        variables: values for the text's ``${NAME}`` and ``$NAME`` placeholders.
         input_shapes: shapes by blob name, for data layers, or in place of the declared ones.
         stages, level: the rest of the state that ``include`` and ``exclude`` rules test.
+        outputs: the blobs that a call returns. Only the layers and inputs that they need are
+            built, so the others may be of unknown types. None is the whole net.
 
     Returns:
         A :class:`CaffeNet` with all its blobs built.
@@ -71,8 +78,8 @@ def load(
     if "{" in source and not os.path.exists(source) and ("\n" in source or '"' in source):
         raise ValueError("prototxt must be a path, got a net's text; CaffeNet(text) takes that")
     options: dict[str, Any] = {"phase": phase, "crop": crop, "stages": stages, "level": level}
-    text = _text.read_text(source)
-    return CaffeNet(text, caffemodel, variables=variables, input_shapes=input_shapes, **options)
+    options |= {"variables": variables, "input_shapes": input_shapes, "outputs": outputs}
+    return CaffeNet(_text.read_text(source), caffemodel, **options)
 
 
 def _checked_mapping(name: str, value: Mapping[str, Any] | None) -> Mapping[str, Any]:
@@ -125,6 +132,7 @@ class CaffeNet(nn.Module):
         input_shapes: Mapping[str, Sequence[int]] | None = None,
         stages: Sequence[str] = (),
         level: int | None = None,
+        outputs: Sequence[str] | None = None,
     ) -> None:
         if not isinstance(prototxt, str):
             got = type(prototxt).__name__
@@ -144,17 +152,22 @@ class CaffeNet(nn.Module):
         }
         level = None if level is None else check_integer("level", level)
         message = _text.parse(prototxt, source, _checked_mapping("variables", variables))
-        description = describe(
-            message, source, phase, _checked_names("stages", stages), level, given
+        stages = _checked_names("stages", stages)
+        self._outputs = (
+            [] if outputs is None else list(dict.fromkeys(_checked_names("outputs", outputs)))
         )
-        assembly = assemble(description, crop)
-        self._shared = _weights.shared_blobs(assembly.ops, assembly.needs)
+        if outputs is not None and not self._outputs:
+            raise ValueError("outputs must name a blob, or be None for the whole net")
+        description = describe(message, source, phase, stages, level, given, self._outputs)
         with contextlib.ExitStack() as stack:
-            reader = None
+            reader, stored = None, {}
             if caffemodel is not None:
                 path = check_path("caffemodel", caffemodel)
                 reader = _binary.Reader(stack.enter_context(open(path, "rb")), path)
-            lacking = _weights.fill(assembly.ops, assembly.needs, self._shared, reader)
+                stored = _weights.stored_in(reader)
+            assembly = assemble(description, crop, stored)
+            self._shared = _weights.shared_blobs(assembly.ops, assembly.needs)
+            lacking = _weights.fill(assembly.ops, assembly.needs, self._shared, reader, stored)
 
         self.name = description.name
         self.layers = nn.ModuleDict(assembly.ops)
@@ -166,6 +179,12 @@ class CaffeNet(nn.Module):
         optional = {top: self.blob_shapes[top] for op in generators for top in op._spec.tops}
         self.input_shapes = description.input_shapes | optional
         self._inputs, self._wiring = list(description.input_shapes), assembly.wiring
+        whole_path = os.path.abspath(source) if is_read else source
+        # Each data layer's file, and its text on its own line, since a pickle holds no spec.
+        self._data_layers = {
+            top: (whole_path, "\n" * (spec.place.line - 1) + spec.text())
+            for top, spec in description.data_layers.items()
+        }
         # A state_dict may have these keys as they were before.
         self._respelled: dict[str, str] = {}
         self._derive()
@@ -184,19 +203,19 @@ class CaffeNet(nn.Module):
             self._names_in_text = {new.get(k, k): name for k, name in self._names_in_text.items()}
             self._wiring = [(new.get(wire[0], wire[0]), *wire[1:]) for wire in self._wiring]
             self._shared = [[(new.get(k, k), i) for k, i in uses] for uses in self._shared]
-        self._graph = Graph(self._inputs, self._wiring)
+        self._graph = Graph(self._inputs, self._wiring, self._outputs)
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
         return {key: value for key, value in state.items() if key != "_graph"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({"_respelled": {}} | state)  # type: ignore[no-untyped-call]
+        super().__setstate__({"_respelled": {}, "_outputs": [], "_data_layers": {}} | state)  # type: ignore[no-untyped-call]
         self._derive()
 
     @property
     def output_names(self) -> list[str]:
-        """The blobs that no layer reads, and those with a loss weight, sorted as in Caffe."""
+        """``outputs``; or, sorted as in Caffe, the blobs that no layer reads and the losses."""
         return list(self._graph.outputs)
 
     @property
@@ -273,6 +292,38 @@ class CaffeNet(nn.Module):
                 check_tensor(f"the input {name!r}", values[slot])
         _execute.run(plan, self.layers, values)
         return {name: values[slot] for name, slot in plan.wanted.items()}
+
+    def preprocess(self, images: Tensor, name: str | None = None) -> Tensor:
+        """A data layer's top for ``images``: its ``transform_param``'s mean, crop and scale.
+
+        In training each image gets a random crop and mirror, and otherwise the central crop.
+
+        Args:
+            images: ``(N, C, H, W)``, as Caffe decodes them: usually BGR, from 0 to 255. Integers
+                become the net's float type.
+            name: the layer's first top. None is the only data layer's.
+
+        Raises:
+            CaffeError: the images do not fit the layer, or its mean file or a field is unusable.
+            TypeError, ValueError: an argument is wrong, or the net has no such data layer.
+
+        Example:
+            >>> text = 'layer { type: "Data" top: "x" transform_param { mean_value: 9 scale: 2 } }'
+            >>> net = torchops.caffe.CaffeNet(text, input_shapes={"x": (1, 1, 1, 2)})
+            >>> net.preprocess(torch.tensor([[[[8, 12]]]], dtype=torch.uint8))
+            tensor([[[[-2.,  6.]]]])
+        """
+        check_tensor("images", images, BOTTOM_DTYPES)
+        if images.dim() != 4 or 0 in images.shape[1:]:
+            raise ValueError(f"images must have shape (N, C, H, W), got {tuple(images.shape)}")
+        tops = list(self._data_layers)
+        if not tops:
+            raise ValueError("the net has no data layer, whose transform_param preprocess applies")
+        check_choice("name", tops[0] if name is None and len(tops) == 1 else name, tops)
+        source, text = self._data_layers[name or tops[0]]
+        like = images if images.is_floating_point() else next(self.parameters(), torch.empty(0))
+        wide_images = images.to(wide(like.dtype))
+        return transform(read_layer(text, source), wide_images, self.training).to(like.dtype)
 
     def total_loss(self, outputs: Mapping[str, Tensor]) -> Tensor:
         """Caffe's objective, a scalar: a call's ``outputs``, summed with :attr:`loss_weights`.

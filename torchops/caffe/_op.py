@@ -16,9 +16,8 @@ from torchops.caffe._layers.base import Tensors
 from torchops.caffe._layers.dtypes import wide
 from torchops.caffe._layers.sources import Input
 from torchops.caffe._spec import LayerSpec, read_layer
-from torchops.caffe._text import unparse
 
-_BOTTOM_DTYPES = (*FLOAT_DTYPES, *INTEGER_DTYPES, torch.bool)
+BOTTOM_DTYPES = (*FLOAT_DTYPES, *INTEGER_DTYPES, torch.bool)
 # Rebuilt from the text, so that a pickle names no private class.
 _DERIVED = ("_spec", "_layer", "_factory", "_names", "_stopped", "_fixed_mode")
 
@@ -122,7 +121,7 @@ class CaffeOp(BlobHolder):
     @property
     def prototxt(self) -> str:
         """The layer's text, on one line."""
-        return f"layer {{ {unparse(self._spec.message)} }}"
+        return self._spec.text()
 
     @property
     def blobs(self) -> list[Tensor]:
@@ -210,7 +209,7 @@ class CaffeOp(BlobHolder):
         """The bottoms, checked and cast. It builds the blobs, if it must."""
         self._check_num_data(len(bottoms))
         for index, bottom in enumerate(bottoms):
-            check_tensor(f"bottom {index} of {self._spec}", bottom, _BOTTOM_DTYPES)
+            check_tensor(f"bottom {index} of {self._spec}", bottom, BOTTOM_DTYPES)
         if modes.is_recorded() or any(type(n) is torch.SymInt for b in bottoms for n in b.shape):
             if self._is_built():
                 return self._cast(bottoms)

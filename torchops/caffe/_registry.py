@@ -8,6 +8,7 @@ from torch import nn
 from torchops.caffe._errors import CaffeError, Shape
 from torchops.caffe._fields import suggestion
 from torchops.caffe._layers.base import BUILT_IN, Layer
+from torchops.caffe._layers.regions import PYTHON_LAYERS
 from torchops.caffe._spec import LayerSpec
 
 Factory = Callable[[Mapping[str, Any], list[Shape]], nn.Module]
@@ -83,7 +84,8 @@ def type_name(spec: LayerSpec) -> str:
 
 
 def built_in(spec: LayerSpec) -> type[Layer] | None:
-    return BUILT_IN.get(type_name(spec))
+    python = _python_names(spec)
+    return PYTHON_LAYERS.get(python[0]) if python else BUILT_IN.get(type_name(spec))
 
 
 def built_in_for(spec: LayerSpec) -> type[Layer] | None:
@@ -97,7 +99,7 @@ def reads_data(spec: LayerSpec) -> bool:
     return is_source and not factory_for(spec) and not built_in(spec)
 
 
-def unknown_types(specs: Sequence[LayerSpec]) -> CaffeError:
+def unknown_types(specs: Sequence[LayerSpec], advice: str = "") -> CaffeError:
     by_type: dict[str, list[LayerSpec]] = {}
     for spec in specs:
         by_type.setdefault(" ".join([spec.type, *_python_names(spec)[:1]]), []).append(spec)
@@ -105,8 +107,9 @@ def unknown_types(specs: Sequence[LayerSpec]) -> CaffeError:
     for name, (first, *others) in by_type.items():
         more = f", and {len(others)} more" if others else ""
         listed.append(f"{name} (layer {first.name!r}, line {first.place.line}{more})")
-    hint = suggestion(specs[0].type, BUILT_IN, 0.8) if len(by_type) == 1 else ""
+    hint = suggestion(specs[0].type, BUILT_IN, 0.9) if len(by_type) == 1 else ""
     return specs[0].place.error(
         f"unknown layer type{'s' * (len(listed) > 1)}: {', '.join(listed)}. "
-        f"Supply {'each' if len(listed) > 1 else 'it'} with torchops.caffe.register_layer{hint}"
+        f"Supply {'each' if len(listed) > 1 else 'it'} with torchops.caffe.register_layer"
+        f"{advice}{hint}"
     )

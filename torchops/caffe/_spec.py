@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torchops.caffe import _fields
 from torchops.caffe._errors import CaffeError, brief
 from torchops.caffe._fields import block, each, enum, ignored, read, real, repeated, string, table
-from torchops.caffe._text import Field, Message, Place, Scalar, parse
+from torchops.caffe._text import Field, Message, Place, Scalar, parse, unparse
 
 PHASE = enum("TRAIN TEST")
 
@@ -129,6 +129,9 @@ class LayerSpec:
                 return candidate
         raise self.error(f"its {field}, {path!r}, is not a file, here or beside the prototxt")
 
+    def text(self) -> str:
+        return f"layer {{ {unparse(self.message)} }}"
+
     def has(self, name: str) -> bool:
         return any(field.name == name for field in self.message)
 
@@ -147,13 +150,13 @@ def _upgrade(param: Param, *legacy: Any) -> Param:
     return Param(param.name, *[new if old is None else old for new, old in pairs])
 
 
-def read_layer(text: str) -> LayerSpec:
+def read_layer(text: str, source: str = "<text>") -> LayerSpec:
     """A single layer, with or without `layer { }` around it."""
     if not isinstance(text, str):
         raise TypeError(f"prototxt must be a layer's text, got {type(text).__name__}")
-    message = parse(text, "<text>")
+    message = parse(text, source)
     if not any(field.name in ("layer", "layers") for field in message):
-        return LayerSpec(message, Place("<text>", 1, 1))
+        return LayerSpec(message, Place(source, 1, 1))
     if len(message) > 1:
         raise message[1].place.error("expected a single layer; CaffeNet takes a whole net")
     return LayerSpec(_fields.fields_of(message[0]), message[0].place)

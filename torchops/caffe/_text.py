@@ -13,14 +13,15 @@ _TOKEN = re.compile(
        | (?P<newline>\r\n?|\n) [^\S\r\n]*
        | (?P<string>"[^"\\\r\n]*(?:\\[^\r\n][^"\\\r\n]*){{0,{MAX_TOKEN_BYTES}}}"
                    |'[^'\\\r\n]*(?:\\[^\r\n][^'\\\r\n]*){{0,{MAX_TOKEN_BYTES}}}')
-       | (?P<word>(?:[\w.+-]+|\$\{{\w+\}}){{1,{MAX_TOKEN_BYTES}}})
+       | (?P<word>(?:[\w.+-]+|\$\{{\w+\}}|\$\w+(?:\$(?![\w{{]))?){{1,{MAX_TOKEN_BYTES}}})
        | (?P<mark>[{{}}<>\[\]:;,])
        | (?P<unclosed>["'][^\r\n]*)
        | (?P<stray>.)""",
     re.VERBOSE,
 )
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
-_PLACEHOLDER = re.compile(r"\$\{(\w+)\}")
+# ${NAME}, or FlowNet's $NAME and $NAME$.
+_PLACEHOLDER = re.compile(r"\$(\{)?(\w+)(?(1)\}|(?:\$(?![\w{]))?)")
 _ESCAPE = re.compile(
     rb"""\\( [0-7]{1,3} | [xX][0-9a-fA-F]{1,2}
            | (?:u[dD][89abAB][0-9a-fA-F]{2}\\)? u[0-9a-fA-F]{4} | . )""",
@@ -92,7 +93,7 @@ def parse(text: str, source: str, variables: Mapping[str, object] | None = None)
 
 def _tokens(text: str, source: str, variables: Mapping[str, object]) -> Iterator[_Token]:
     def fill(token: str) -> str:
-        return _PLACEHOLDER.sub(lambda found: str(variables.get(found[1], found[0])), token)
+        return _PLACEHOLDER.sub(lambda found: str(variables.get(found[2], found[0])), token)
 
     line, line_start = 1, 0
     unfilled: dict[str, Place] = {}
@@ -114,9 +115,9 @@ def _tokens(text: str, source: str, variables: Mapping[str, object]) -> Iterator
             if len(token) > MAX_TOKEN_BYTES:
                 raise place.error(f"a word is {_TOO_LONG}")
             if "$" in token:
-                for name in _PLACEHOLDER.findall(token):
-                    if name not in variables:
-                        unfilled.setdefault(name, place)
+                for found in _PLACEHOLDER.finditer(token):
+                    if found[2] not in variables:
+                        unfilled.setdefault(found[0], place)
                 token = fill(token)
             yield _Token("word", token, place)
         elif kind == "unclosed":
@@ -125,7 +126,7 @@ def _tokens(text: str, source: str, variables: Mapping[str, object]) -> Iterator
         else:
             raise place.error(f"unexpected character {token!r}{_advice(token)}")
     if unfilled:
-        names = ", ".join(f"${{{name}}}" for name in unfilled)
+        names = ", ".join(unfilled)
         raise next(iter(unfilled.values())).error(f"no value for {names}; pass it in variables")
     yield _Token("end", "", Place(source, line, len(text) - line_start + 1))
 

@@ -14,6 +14,8 @@ from torchops.caffe._op import CaffeOp
 
 # A layer's key and the index of one of its blobs.
 Use = tuple[str, int]
+# By name, the blobs of each layer of that name, the last first.
+Stored = dict[str, list[list[StoredBlob]]]
 
 
 class Needs(NamedTuple):
@@ -109,14 +111,18 @@ def to_save(op: CaffeOp) -> Sequence[Tensor]:
     return op._layer.saved_blobs(blobs)
 
 
-def _match(
-    ops: Mapping[str, CaffeOp], needs: Mapping[str, Needs], reader: Reader
-) -> dict[str, list[StoredBlob]]:
-    """Layers of one name take that name's stored layers in order."""
-    stored: dict[str, list[list[StoredBlob]]] = defaultdict(list)
+def stored_in(reader: Reader) -> Stored:
+    stored: Stored = defaultdict(list)
     for name, blobs in reversed(reader.layers()):
         if blobs:
             stored[name].append(blobs)
+    return stored
+
+
+def _match(
+    ops: Mapping[str, CaffeOp], needs: Mapping[str, Needs], reader: Reader, stored: Stored
+) -> dict[str, list[StoredBlob]]:
+    """Layers of one name take that name's stored layers in order."""
     weighted = {op._spec.name for key, op in ops.items() if needs[key].blobs}
     matched = {}
     for key, op in ops.items():
@@ -126,9 +132,12 @@ def _match(
         if not namesakes or (not wanted and spec.name in weighted):
             continue
         blobs = namesakes.pop()
-        if op._layer is None and len(blobs) == len(list(op.parameters())):
+        if op._layer is not None:
+            blobs = [blobs[i] for i in op._layer.stored_order([blob.shape for blob in blobs])]
+        elif len(blobs) == len(list(op.parameters())):
             wanted = wanted[: len(blobs)]  # a registered module's buffers may be its own affair
-        if reason := _blobs.misfit(spec, [blob.shape for blob in blobs], wanted):
+        is_strict = spec.common.strict_dim and (op._layer is None or op._layer.strict_dim)
+        if reason := _blobs.misfit([blob.shape for blob in blobs], wanted, is_strict):
             where = f"{spec.place.source}, line {spec.place.line}"
             raise CaffeError(f"{reader.source}: for {spec} ({where}) the file {reason}")
         matched[key] = blobs
@@ -169,9 +178,10 @@ def fill(
     needs: Mapping[str, Needs],
     shared: Sequence[Sequence[Use]],
     reader: Reader | None,
+    stored: Stored,
 ) -> list[str]:
     """Builds the layers. Returns the names of those whose weights the file lacks."""
-    matched = {} if reader is None else _match(ops, needs, reader)
+    matched = {} if reader is None else _match(ops, needs, reader, stored)
     for key, op in ops.items():
         # A layer that the file covers skips its fillers, which cost more than reading does.
         unfilled = [lambda blob: None] * len(matched.get(key, ()))
@@ -184,8 +194,8 @@ def fill(
     if reader is None:
         return []
     for key, blobs in matched.items():
-        for stored, blob in zip(blobs, ops[key].blobs, strict=False):
-            _read(reader, stored, blob)
+        for source, blob in zip(blobs, ops[key].blobs, strict=False):
+            _read(reader, source, blob)
 
     return [
         op._spec.name

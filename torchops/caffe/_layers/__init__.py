@@ -3,4 +3,4 @@
 # ruff: noqa: F401, I001
 from torchops.caffe._layers import activation, arithmetic, batch_norm, convolution, detection
 from torchops.caffe._layers import linear, losses, meanfield, normalization, pooling, recurrent
-from torchops.caffe._layers import resizing, selection, shaping, sources
+from torchops.caffe._layers import regions, resizing, selection, shaping, sources

@@ -145,8 +145,8 @@ class Clip(_Activation):
 
 
 class Dropout(Layer):
-    # Faster R-CNN's fork has scale_train: false scales at test time instead.
-    dropout_param = table(dropout_ratio=0.5, scale_train=True)
+    # Faster R-CNN's `scale_train: false` scales at test time instead. The third is SegNet's.
+    dropout_param = table(dropout_ratio=0.5, scale_train=True, sample_weights_test=False)
     keeps_grid = True
 
     def setup(self) -> None:
@@ -154,6 +154,6 @@ class Dropout(Layer):
         self.require(0 <= ratio < 1, f"dropout_ratio must be from 0 to below 1, got {ratio}")
 
     def forward(self, bottoms: Tensors, blobs: Tensors, training: bool) -> Tensors:
-        ratio = self.options.dropout_ratio
+        ratio, training = self.options.dropout_ratio, training or self.options.sample_weights_test
         top = F.dropout(bottoms[0], ratio) if training else bottoms[0]
         return [top if self.options.scale_train else top * (1 - ratio)]

@@ -1,6 +1,7 @@
 """Sums, products and maxima: between blobs, with learned factors, or over trailing axes."""
 
 import functools
+import math
 
 import torch
 from torch import Tensor
@@ -45,6 +46,26 @@ class Eltwise(Layer):
         for bottom, coeff in zip(bottoms[1:], coeffs[1:], strict=True):
             top = top + (bottom if coeff == 1 else bottom * coeff)
         return [top]
+
+
+class Axpy(Layer):
+    """SENet's a x + y, where `a` has a value for each item and channel."""
+
+    bottom_counts = (3, 3)
+    top_is_scratch = True
+
+    def top_shapes(self, shapes: Shapes) -> list[Shape]:
+        a, x, _ = shapes
+        self.require_axes(x, 2)
+        self.require_equal(shapes[1:])
+        fits = a[:2] == x[:2] and math.prod(a[2:]) == 1
+        self.require(fits, f"needs a first bottom of shape {x[:2]}, got {a}")
+        return [x]
+
+    def forward(self, bottoms: Tensors, blobs: Tensors, training: bool) -> Tensors:
+        a, x, y = bottoms
+        self.forbid_broadcast(x.shape, y.shape)
+        return [torch.addcmul(y, a.reshape(*x.shape[:2], *[1] * (x.dim() - 2)), x)]
 
 
 class _Broadcast(Layer):

@@ -46,6 +46,8 @@ class Layer(Checks):
     blob_names: tuple[str, ...] = ()
     # Those of them that are buffers, of at least float32.
     statistics: tuple[str, ...] = ()
+    # Whether stored blobs must have their shapes, and not only as many values.
+    strict_dim = True
     # The bottoms that may stay integers. Others are cast to float, as all are in Caffe.
     integer_bottoms: Container[int] = ()
     # Whether its tops lie on the first bottom's grid of pixels.
@@ -100,6 +102,10 @@ class Layer(Checks):
     def absorbs(self, reader: "Layer | None") -> bool:
         """Whether `forward` also does the next layer's work, if it is given that one's blobs."""
         return False
+
+    def stored_order(self, shapes: Shapes) -> Sequence[int]:
+        """Where each of its blobs is among a caffemodel's, which have these shapes."""
+        return range(len(shapes))
 
     def saved_blobs(self, blobs: Tensors) -> Tensors:
         """What a caffemodel must hold for Caffe to compute what `forward` does."""

@@ -8,13 +8,15 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from torchops._harness import modes
+from torchops.caffe import _fields
 from torchops.caffe._errors import MAX_GROWTH, Shape
-from torchops.caffe._fields import count, each, ignored, positive, repeated, table
+from torchops.caffe._fields import count, each, ignored, positive, repeated, shape, table
 from torchops.caffe._fillers import filler
 from torchops.caffe._layers import sparse_windows
 from torchops.caffe._layers.base import MANY, Blob, Layer, Shapes, Tensors, Window
 from torchops.caffe._layers.sparse_windows import Taps
 
+SHAPES = table(kernel_shape=shape(1), stride_shape=shape(1), pad_shape=shape())
 _Bias = Tensor | None
 _ByAxes = dict[int, Callable[..., Tensor]]
 _CONVOLUTIONS: _ByAxes = {1: F.conv1d, 2: F.conv2d, 3: F.conv3d}
@@ -137,7 +139,9 @@ class Convolution(_Sliding):
         self.blob_names = ("weight", "bias") if self.options.bias_term else ("weight",)
         # Where a top could be enormous, the limit on it must be checked first.
         is_modest = 2 * max(self.written.pad) < min(self.written.kernel) and outputs <= MAX_GROWTH
-        self.refuses_misfits = type(self) is Convolution and is_modest and not self.reaches_far
+        self.refuses_misfits = is_modest and not (
+            self.reaches_far or isinstance(self, Deconvolution)
+        )
 
     def top_channels(self, channels: int, geometry: Geometry) -> int:
         cause = f"group {self.options.group} must divide the {channels} channels"
@@ -156,14 +160,14 @@ class Convolution(_Sliding):
 
     def top(self, x: Tensor, blobs: Tensors, geometry: Geometry) -> Tensor:
         weight, bias, axes = blobs[0], blobs[1] if len(blobs) > 1 else None, x.dim() - 2
-        slides = axes in _CONVOLUTIONS
+        slides, group = axes in _CONVOLUTIONS, self.options.group or int(weight.shape[0])
         # Over three axes even short pads multiply the image.
         if (self.reaches_far or axes == 3) and slides and sparse_windows.are_known(x.shape[2:]):
             slides = not sparse_windows.is_mostly_padding(self.taps(x.shape[2:], geometry))
         if slides:
-            return self.slide(x, weight, bias, geometry, self.options.group)
+            return self.slide(x, weight, bias, geometry, group)
         self.forbid_broadcast(weight.shape[2:], tuple(geometry.kernel))
-        return self.look_up(x, weight, bias, self.taps(x.shape[2:], geometry), self.options.group)
+        return self.look_up(x, weight, bias, self.taps(x.shape[2:], geometry), group)
 
     def slide(self, x: Tensor, w: Tensor, bias: _Bias, g: Geometry, group: int) -> Tensor:
         if max(g.stride) > 1 and not modes.is_jit_traced():
@@ -179,6 +183,41 @@ class Convolution(_Sliding):
         columns = sparse_windows.to_columns(x, taps)
         top = F.conv1d(columns[..., None].flatten(2), w.flatten(1)[..., None], bias, groups=group)
         return top.reshape(*top.shape[:2], *columns.shape[2:])
+
+
+class ConvolutionDepthwise(Convolution):
+    """A kernel for each channel. Its fork reads neither `num_output` nor `group`."""
+
+    def setup(self) -> None:
+        self.options = _fields.Options(**vars(self.options) | {"num_output": 1, "group": 1})
+        super().setup()
+        self.options.group = None
+
+    def top_channels(self, channels: int, geometry: Geometry) -> int:
+        self.require(channels, "the bottom has no channels")
+        return channels
+
+    def weight_channels(self, inputs: int) -> Shape:
+        return inputs, 1
+
+
+class DepthwiseConvolution(Convolution):
+    """Its fork has Convolution's code for the CPU, and for the GPU assumes a group a channel."""
+
+    def top_channels(self, channels: int, geometry: Geometry) -> int:
+        self.require(self.options.group == channels, f"needs group: {channels}, one a channel")
+        return super().top_channels(channels, geometry)
+
+
+class NdConvolution(Convolution):
+    """video-caffe's, which writes its lists as shapes."""
+
+    convolution_param = table(_Sliding.convolution_param, SHAPES)
+
+    def per_axis(self, name: str, stem: str) -> list[int]:
+        listed, shaped = super().per_axis(name, stem), getattr(self.options, f"{stem}_shape", None)
+        self.require(not (listed and shaped), f"takes {name} or {stem}_shape, but not both")
+        return listed or list(shaped or ())
 
 
 class Deconvolution(Convolution):

@@ -12,7 +12,7 @@ from torchops.caffe._fields import block, each, enum, ignored, positive, real, r
 from torchops.caffe._layers.base import Layer, Shapes, Tensors
 from torchops.caffe._layers.dtypes import as_floats, wide, widened
 
-_MAX_BOXES_A_CELL = 1024
+MAX_BOXES_A_CELL = 1024
 
 
 class PriorBox(Layer):
@@ -35,7 +35,7 @@ class PriorBox(Layer):
             usable = all(0 < value < math.inf for value in getattr(options, name))
             self.require(usable, f"{name} must be positive")
         most = len(options.min_size) * (2 + 2 * len(options.aspect_ratio))
-        self.require(most <= _MAX_BOXES_A_CELL, f"is limited to {_MAX_BOXES_A_CELL} boxes a cell")
+        self.require(most <= MAX_BOXES_A_CELL, f"is limited to {MAX_BOXES_A_CELL} boxes a cell")
         self.require(len(options.variance) in (0, 1, 4), "takes 1 or 4 values of variance")
         paired = len(options.max_size) in (0, len(options.min_size))
         paired = paired and all(map(float.__lt__, options.min_size, options.max_size))
@@ -109,6 +109,11 @@ class DetectionOutput(Layer):
         fits = fits and math.prod(priors[3:]) == 1
         self.require(fits, f"needs priors of shape (1, 2, 4 * boxes), got {priors}")
         boxes = offsets[0] * priors[2] // 4
+        if 0 < 2 * boxes * self.box_sets * 4 == math.prod(offsets):
+            raise self.spec.error(
+                f"its offsets are for twice its {priors[2] // 4} priors. TextBoxes' fork makes "
+                "that many, but SSD's PriorBox does not; supply the fork's with register_layer"
+            )
         self.require_count("offsets", offsets, boxes * self.box_sets * 4)
         self.require_count("scores", scores, boxes * self.options.num_classes)
         return [(1, 1, 1, 7)]  # Caffe's stand-in until it has run
@@ -133,7 +138,7 @@ class DetectionOutput(Layer):
         priors, variances = priors[0].reshape(2, -1, 1, 4).unbind()
         grid = offsets.shape[0], priors.shape[0]
         boxes = self.decoded(offsets.reshape(*grid, self.box_sets, 4), priors, variances)
-        rows = _detections(
+        rows = detections(
             boxes.clamp(0, 1) if options.clip else boxes,
             scores.reshape(*grid, options.num_classes),
             options.background_label_id,
@@ -226,4 +231,4 @@ class Detections(Operator):
         return inputs.boxes.new_empty(torch.library.get_ctx().new_dynamic_size(), 7)
 
 
-_detections = Detections()
+detections = Detections()

@@ -10,7 +10,8 @@ from torchops._harness import modes
 from torchops.caffe._binary import load_blob
 from torchops.caffe._errors import Shape
 from torchops.caffe._fields import enum, flag, integer, positive, repeated, string, table
-from torchops.caffe._layers.base import Layer, Shapes, Tensors
+from torchops.caffe._fillers import filler
+from torchops.caffe._layers.base import Blob, Layer, Shapes, Tensors
 from torchops.caffe._layers.dtypes import wide, widened
 from torchops.caffe._layers.normalization import Softmax, portable_softmax, safe_sqrt
 from torchops.logits import cross_entropy, log_softmax
@@ -173,6 +174,34 @@ class EuclideanLoss(_Loss):
         return _mean_per_item(errors * errors) / 2
 
 
+class SmoothL1Loss(_Loss):
+    """Fast R-CNN's. A third bottom weighs the errors, and a fourth their losses."""
+
+    smooth_l1_loss_param = table(sigma=1.0)
+    loss_param = _LOSS_FIELDS
+    bottom_counts = (2, 4)
+
+    def setup(self) -> None:
+        self.require(0 < self.options.sigma < math.inf, "sigma must be positive")
+        is_clear = self.given.loss_param.normalization is self.given.loss_param.normalize is None
+        self.require(is_clear, "R-CNN's forks ignore a normalization, but R-FCN's applies it")
+
+    def check(self, shapes: Shapes) -> None:
+        for shape in shapes[1:]:
+            self.require_count("targets or weights", shape, math.prod(shapes[0]))
+
+    def loss(self, bottoms: Tensors, blobs: Tensors) -> Tensor:
+        values = widened(bottoms[0])
+        targets, inside, outside, *_ = (
+            *(b.reshape(values.shape).to(values) for b in bottoms[1:]),
+            1,
+            1,
+        )
+        errors, square = ((values - targets) * inside).abs(), self.options.sigma**2
+        near = errors.clamp(max=1 / square)
+        return _mean_per_item((near * near * (square / 2) + (errors - near)) * outside)
+
+
 class _OneLabelAnItem(_Loss):
     def check(self, shapes: Shapes) -> None:
         self.require_count("labels", shapes[1], shapes[0][0])
@@ -196,6 +225,33 @@ class MultinomialLogisticLoss(_OneLabelAnItem):
     def loss(self, bottoms: Tensors, blobs: Tensors) -> Tensor:
         probabilities, labels = self.scores_and_labels(bottoms)
         return _mean_per_item(-_floored(probabilities.gather(1, labels), _LOG_THRESHOLD).log())
+
+
+class CenterLoss(_OneLabelAnItem):
+    """Half the squared distance to the class's centre (Wen et al., 2016)."""
+
+    center_loss_param = table(num_output=positive(), center_filler=filler(), axis=1)
+    blob_names = ("centers",)
+
+    def setup(self) -> None:
+        self.required("num_output")
+        self.require(self.options.axis == 1, "axis must be 1, as each item has one label")
+
+    def blobs(self, shapes: Shapes) -> list[Blob]:
+        return [((self.options.num_output, math.prod(shapes[0][1:])), self.options.center_filler)]
+
+    def loss(self, bottoms: Tensors, blobs: Tensors) -> Tensor:
+        features, items = widened(bottoms[0])[..., None].flatten(1), bottoms[0].shape[0]
+        labels = self.indices(bottoms[1].reshape(items), self.options.num_output, "label")
+        centres = widened(blobs[0].index_select(0, labels))
+        self.forbid_broadcast(features.shape, centres.shape)
+        # A centre's gradient in the objective is the paper's update, not the derivative: the sum
+        # of its items' differences over one more than their number, whatever the loss's weight.
+        counts = labels.new_ones(blobs[0].shape[0]).scatter_add(0, labels, torch.ones_like(labels))
+        weight = next(iter(self.spec.common.loss_weight), 1.0) or 1.0
+        rates = items / weight / counts[labels, None].to(centres)
+        errors = features - centres.detach() - (centres - centres.detach()) * rates
+        return _mean_per_item(errors * errors) / 2
 
 
 class ContrastiveLoss(_Loss):

@@ -12,10 +12,13 @@ from torchops.caffe._errors import Shape
 from torchops.caffe._fields import count, each, enum, flag, positive, table
 from torchops.caffe._layers import sparse_windows
 from torchops.caffe._layers.base import Layer, Shapes, Tensors, Window
+from torchops.caffe._layers.convolution import SHAPES
 from torchops.caffe._layers.dtypes import as_floats, widened
 
 _METHOD = enum("MAX AVE STOCHASTIC", "MAX")
 _MAX_PYRAMID_HEIGHT = 16
+_MAX_POOLS = (F.max_pool1d, F.max_pool2d, F.max_pool3d)
+_AVERAGE_POOLS = (F.avg_pool1d, F.avg_pool2d, F.avg_pool3d)
 
 
 class Pool(NamedTuple):
@@ -128,11 +131,12 @@ def _stochastic(windows: Tensor, training: bool) -> Tensor:
 
 def _global_pool(x: Tensor, method: str, training: bool) -> Tensor:
     """By reductions, as an exported pooling's kernel could not follow the bottom's size."""
-    if method == "AVE":
-        return x.mean((2, 3), keepdim=True)
-    if method == "MAX":  # unlike amax, max gives a tie's whole gradient to the first
-        return x.flatten(2).max(2).values[..., None, None]
-    return _stochastic(x.flatten(2), training)[..., None, None]
+    values = x.flatten(2)
+    if method == "STOCHASTIC":
+        top = _stochastic(values, training)
+    else:  # unlike amax, max gives a tie's whole gradient to the first
+        top = values.mean(2) if method == "AVE" else values.max(2).values
+    return top[(..., *[None] * (x.dim() - 2))]
 
 
 class Pooling(Layer):
@@ -190,6 +194,43 @@ class Pooling(Layer):
         if self.options.global_pooling:
             return None
         return [Window(s, (kernel - 1) / 2 - pad) for kernel, s, pad in self.pool.by_axis()]
+
+
+class NdPooling(Layer):
+    """video-caffe's, over up to three axes. Its sizes round up, as Pooling's do."""
+
+    pooling_param = table(SHAPES, pool=enum("MAX AVE", "MAX"), global_pooling=False)
+
+    def setup(self) -> None:
+        self.required("kernel_shape")
+        options, axes = self.options, len(self.options.kernel_shape)
+        stride, pad = options.stride_shape or (1,) * axes, options.pad_shape or (0,) * axes
+        self.pool = Pool(options.pool, options.kernel_shape, stride, pad)
+        self.require(
+            len(stride) == len(pad) == axes in (1, 2, 3), "needs shapes of 1 to 3 axes alike"
+        )
+        self.require(all(p < k for k, _, p in self.pool.by_axis()), "pad must be below the kernel")
+
+    def top_shapes(self, shapes: Shapes) -> list[Shape]:
+        shape, pool, axes = shapes[0], self.pool, len(self.pool.kernel)
+        self.require_axes(shape, 2 + axes, 2 + axes)
+        sizes = [1] * axes if self.options.global_pooling else pool.sizes(shape[2:])
+        fits = min(*sizes, *shape[1:]) > 0 and not pool.outreaches(shape[2:])
+        self.require(fits, f"a bottom of shape {shape} is too small for its windows")
+        if pool.method == "AVE" and not self.options.global_pooling:
+            is_whole = sizes == pool._replace(ceil=False).sizes(shape[2:])
+            self.require(is_whole, f"a window overhangs {shape}, and cuDNN alone knew its average")
+        return [(*shape[:2], *sizes)]
+
+    def forward(self, bottoms: Tensors, blobs: Tensors, training: bool) -> Tensors:
+        x, (method, kernel, stride, _, _) = bottoms[0], self.pool
+        if self.options.global_pooling:
+            return [_global_pool(x, method, training)]
+        if method == "MAX":
+            padded = self.pool.padded(x, torch.finfo(x.dtype).min)
+            return [_MAX_POOLS[len(kernel) - 1](padded, kernel, stride)]
+        padded = self.pool.padded(widened(x), 0.0)
+        return [_AVERAGE_POOLS[len(kernel) - 1](padded, kernel, stride).to(x.dtype)]
 
 
 class SPP(Layer):

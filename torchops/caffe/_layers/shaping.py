@@ -206,3 +206,66 @@ class Crop(_Shaping):
 
     def windows(self) -> Sequence[Window] | None:
         return [Window(1, offset) for offset in [0, *self.offsets(4)][-2:]]
+
+
+class CropCenter(_Shaping):
+    """waifu2x's. It cuts `crop_size` from both ends of each axis."""
+
+    crop_center_param = table(crop_size=repeated(count()))
+
+    def top_shapes(self, shapes: Shapes) -> list[Shape]:
+        margins = self.options.crop_size
+        self.require_axes(shapes[0], len(margins), len(margins))
+        top = tuple(size - 2 * margin for size, margin in zip(shapes[0], margins, strict=True))
+        self.require(min(top, default=1) > 0, f"crop_size {margins} leaves nothing of {shapes[0]}")
+        return [top]
+
+    def forward(self, bottoms: Tensors, blobs: Tensors, training: bool) -> Tensors:
+        return [bottoms[0][tuple(slice(n, -n or None) for n in self.options.crop_size)].clone()]
+
+
+class ShuffleChannel(_Shaping):
+    shuffle_channel_param = table(group=positive(1))
+    least_axes = 2
+    keeps_grid = True
+
+    def top_shapes(self, shapes: Shapes) -> list[Shape]:
+        group, channels = self.options.group, shapes[0][1]
+        self.require(channels % group == 0, f"group {group} must divide the {channels} channels")
+        return [shapes[0]]
+
+    def forward(self, bottoms: Tensors, blobs: Tensors, training: bool) -> Tensors:
+        x, group = bottoms[0], self.options.group
+        grouped = x.reshape(x.shape[0], group, x.shape[1] // group, *x.shape[2:])
+        return [grouped.transpose(1, 2).flatten(1, 2)]
+
+
+class Reorg(_Shaping):
+    """YOLOv2's. It is not space-to-depth: Darknet reads the bottom's memory in another shape."""
+
+    reorg_param = table(stride=positive(), reverse=False)
+
+    def setup(self) -> None:
+        self.required("stride")
+
+    def top_shape(self, bottom: Sequence[int]) -> Shape:
+        (items, channels, height, width), s = bottom, self.options.stride
+        if self.options.reverse:
+            return items, channels // (s * s), height * s, width * s
+        return items, channels * s * s, height // s, width // s
+
+    def top_shapes(self, shapes: Shapes) -> list[Shape]:
+        self.require_image(shapes[0])
+        top, s = self.top_shape(shapes[0]), self.options.stride
+        fits = shapes[0][1] % (s * s) == 0 and math.prod(top[1:]) == math.prod(shapes[0][1:])
+        self.require(fits, f"stride {s} must divide the sizes of {shapes[0]}, its channels twice")
+        return [top]
+
+    def forward(self, bottoms: Tensors, blobs: Tensors, training: bool) -> Tensors:
+        x, s = bottoms[0], self.options.stride
+        items, planes, height, width = x.shape[0], x.shape[1] // (s * s), x.shape[2], x.shape[3]
+        if self.options.reverse:
+            moved = x.reshape(items, s, s, planes, height, width).permute(0, 3, 4, 1, 5, 2)
+        else:
+            moved = x.reshape(items, planes, height, s, width, s).permute(0, 3, 5, 1, 2, 4)
+        return [moved.reshape(self.top_shape(x.shape))]

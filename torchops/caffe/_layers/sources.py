@@ -1,4 +1,4 @@
-"""Layers without bottoms: a net's inputs, DummyData and Parameter."""
+"""Layers without bottoms: a net's inputs, constants and Parameter."""
 
 from typing import Any
 
@@ -43,7 +43,35 @@ class MemoryData(Input):
         return [(items, options.channels, options.height, options.width), (items,)]
 
 
-class DummyData(_Source):
+class _Generator(_Source):
+    shapes: list[Shape]
+
+    def constants(self) -> dict[str, torch.Tensor]:
+        for reason in filter(None, map(oversize, self.shapes)):
+            raise self.spec.error(f"a top {reason}")
+        # It holds nothing, but follows `.to()`, and so tells the tops' device and dtype.
+        return {"template": torch.empty(0)}
+
+    def top_shapes(self, shapes: Shapes) -> list[Shape]:
+        return self.shapes
+
+
+class ContinuationIndicator(_Generator):
+    """An LSTM's `cont` for whole sequences: 0 at the first step, and 1 at the others."""
+
+    continuation_indicator_param = each("time_step batch_size", positive())
+    top_counts = (1, 1)
+
+    def setup(self) -> None:
+        self.required("time_step", "batch_size")
+        self.shapes = [(self.options.time_step, self.options.batch_size)]
+
+    def forward(self, bottoms: Tensors, blobs: Tensors, training: bool) -> Tensors:
+        steps, streams = self.shapes[0]
+        return [torch.cat([blobs[0].new_zeros(1, streams), blobs[0].new_ones(steps - 1, streams)])]
+
+
+class DummyData(_Generator):
     dummy_data_param = table(
         each(_LEGACY_AXES, repeated(count())),
         data_filler=repeated(filler()),
@@ -52,20 +80,11 @@ class DummyData(_Source):
 
     def setup(self) -> None:
         legacy = [self.per_top(name) for name in _LEGACY_AXES.split()]
-        self.shapes: list[Shape] = self.per_top("shape")
+        self.shapes = self.per_top("shape")
         one_way = not any(legacy) if self.shapes else all(legacy)
         self.require(one_way, "takes either shape, or num, channels, height and width")
         self.shapes = self.shapes or list(zip(*legacy, strict=True))
-        for reason in filter(None, map(oversize, self.shapes)):
-            raise self.spec.error(f"a top {reason}")
         self.fillers = self.per_top("data_filler") or [constant(0.0)] * self.num_tops
-
-    def constants(self) -> dict[str, torch.Tensor]:
-        # It holds nothing, but follows `.to()`, and so tells the tops' device and dtype.
-        return {"template": torch.empty(0)}
-
-    def top_shapes(self, shapes: Shapes) -> list[Shape]:
-        return self.shapes
 
     def forward(self, bottoms: Tensors, blobs: Tensors, training: bool) -> Tensors:
         tops = [blobs[0].new_empty(shape) for shape in self.shapes]
