@@ -136,13 +136,16 @@ def test_onnx_keeps_caffes_pooling(dynamo, tmp_path):
 
 
 @pytest.mark.parametrize("dynamo", [True, False])
-def test_in_onnx_a_pooling_that_spans_the_bottom_follows_its_size(dynamo, tmp_path):
+def test_in_onnx_windows_follow_the_bottoms_size(dynamo, tmp_path):
     text = (
         inputs(data=SHAPES[0])
         + layer("SPP", "data", "a", "spp_param { pyramid_height: 3 }")
         + layer("SPP", "data", "b", "spp_param { pyramid_height: 2 pool: AVE }")
         + layer("Pooling", "data", "c mask", "pooling_param { global_pooling: true }")
         + layer("Pooling", "data", "d", "pooling_param { global_pooling: true pool: STOCHASTIC }")
+        + layer("Pooling", "data", "e where", "pooling_param { kernel_size: 3 stride: 2 pad: 1 }")
+        + layer("Pooling", "data", "f", "pooling_param { kernel_size: 3 pool: STOCHASTIC }")
+        + layer("Im2col", "data", "g", conv(1, 3, "stride: 2 pad: 1"))
     )
     net, x = CaffeNet(text), torch.rand(SHAPES[0])
     sizes = {"dynamic_shapes": DYNAMIC} if dynamo else {"dynamic_axes": {"data": [0, 2, 3]}}

@@ -97,7 +97,9 @@ def test_opencv_agrees_on_a_whole_net(forks, name, size, blobs, tmp_path):
     text = "".join(f'input: "{key}"\n' for key in given)
     text += "\n".join(op.prototxt for op in net.layers.values())
     text = text.replace('"DepthwiseConvolution"', '"Convolution"').replace('"Python"', '"Proposal"')
-    if name == "jsegnet":  # and it has no Bias
+    # Its Axpy scales the third bottom, where SENet's scales the second.
+    text = re.sub(r'(type: "Axpy" bottom: \S+) (bottom: \S+) (bottom: \S+)', r"\1 \3 \2", text)
+    if name == "jsegnet":  # It has no Bias.
         text = text.replace('"Bias"', '"Identity"')
         net.params["data/bias"][0].zero_()
     anchors = "proposal_param { ratio: [0.5, 1, 2] scale: [8, 16, 32] }"

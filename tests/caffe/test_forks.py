@@ -13,6 +13,7 @@ from tests.caffe import fork_oracles as oracles
 from tests.caffe import wire
 from tests.caffe.golden import assert_close, conv, dense, inputs, layer
 from tests.caffe.opencv import opencv_outputs
+from tests.caffe.test_export import onnx_runner
 from torchops.caffe import CaffeError, CaffeLoss, CaffeNet, CaffeOp
 
 IMAGE, VOLUME = (2, 8, 4, 6), (2, 2, 5, 6, 7)
@@ -249,6 +250,22 @@ def test_opencv_agrees(name, tmp_path):
     assert_close(op(*bottoms), opencv_outputs(text, net, given, tmp_path)["y"])
 
 
+@pytest.mark.slow
+@pytest.mark.compiles
+def test_a_net_of_them_exports_to_onnx(tmp_path):
+    text = inputs(x=IMAGE)
+    names = ["depthwise", "shuffle", "crop_center", "reorg", "nearest", "segnet_bn", "pspnet_bn"]
+    for name in [*names, "nvcaffe_batch_norm"]:
+        text += layer(CASES[name][0], "x", name, CASES[name][1])
+    text += layer("Pooling", "x", "pooled mask", "pooling_param { kernel_size: 2 stride: 2 }")
+    net, x = CaffeNet(text + layer("Upsample", "pooled mask", "unpooled")), torch.randn(IMAGE)
+    for blob in net.state_dict().values():
+        blob.uniform_(0.5, 1.5)
+    run = onnx_runner(net, (x,), tmp_path / "net.onnx")
+    for actual, expected in zip(run(-x), net(-x).values(), strict=True):
+        assert_close(actual, expected)
+
+
 def test_small_right_values():
     def flat(text, *bottoms, tops=1):
         return CaffeOp(text, len(bottoms), None, tops)(*bottoms)
@@ -296,7 +313,7 @@ def test_small_right_values():
         ("Proposal", "", [(1, 24, 2, 2), (1, 48, 2, 2), (1, 3)], "its 9 anchors need"),
         ("Proposal", "", [(1, 18, 2, 2), (1, 36, 2, 2), (1, 2)], "third bottom"),
         ("SmoothL1Loss", "loss_param { normalize: true }", [IMAGE] * 2, "R-FCN's applies it"),
-        ("SmoothL1Loss", "", [IMAGE, IMAGE, (2, 8)], "targets or weights"),
+        ("SmoothL1Loss", "", [IMAGE, IMAGE, (2, 8)], "384 targets"),
     ],
 )
 def test_what_is_unclear_or_does_not_fit(kind, fields, bottoms, cause):
@@ -376,6 +393,13 @@ def test_moving_averages_in_training(text, first_share):
     measures = (lambda x: x.mean((0, 2, 3)), lambda x: x.var((0, 2, 3), correction=0))
     for average, measure in zip(op.buffers(), measures, strict=False):
         assert_close(average.view(8), 0.75 * first_share * measure(first) + 0.25 * measure(second))
+
+
+def test_nvcaffes_weight_and_bias_learn_whatever_the_text_says():
+    fields = "batch_norm_param { scale_bias: true }" + " param { lr_mult: 0 decay_mult: 0 }" * 5
+    net = CaffeNet(inputs(x=IMAGE) + layer("BatchNorm", "x", "y", fields))
+    (group,) = net.param_groups(lr=0.1, weight_decay=0.5)
+    assert (len(group["params"]), group["lr"], group["weight_decay"]) == (2, 0.1, 0.5)
 
 
 def test_a_frozen_bn_neither_learns_nor_averages():

@@ -93,7 +93,7 @@ def test_any_strides_are_accepted(name):
 
 @pytest.mark.parametrize("weights", [torch.contiguous_format, torch.channels_last], ids=str)
 @pytest.mark.parametrize("name", [name for name in LAYER_NAMES if name.startswith("conv")])
-def test_small_convolutions_without_gradients(name, weights):
+def test_convolutions_with_weights_in_either_layout(name, weights):
     case, op, bottoms = layer_case(name)
     if op.weight.dim() == 4:
         op.to(memory_format=weights)

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -319,7 +320,7 @@ def test_hooks_see_each_layers_own_top_and_change_nothing(slope):
         + layer("Convolution", "x", "a", conv(2, 1))
         + layer("BatchNorm", "a", "a", name="bn")
     )
-    text += layer("Scale", "a", "a", "scale_param { filler { value: 3 } }", "scale")
+    text += layer("Scale", "a", "a", "scale_param { filler { value: 3 } bias_term: true }", "scale")
     text += layer("ReLU", "a", "a", f"relu_param {{ negative_slope: {slope} }}", "relu")
     fused, x = CaffeNet(text, phase="train"), torch.randn(4, 2, 3, 3, requires_grad=True)
     watched, seen = copy.deepcopy(fused), []
@@ -329,6 +330,61 @@ def test_hooks_see_each_layers_own_top_and_change_nothing(slope):
     assert_close(*(torch.autograd.grad(top[0].sum(), x)[0] for top in tops), 1e-4)
     assert seen[0].std(correction=0).item() == pytest.approx(1, abs=1e-3)
     torch.testing.assert_close(fused.state_dict(), watched.state_dict())
+
+
+def test_a_blob_is_freed_after_its_last_use():
+    text = inputs(x=(2,)) + layer("TanH", "x", "a") + layer("TanH", "a", "b")
+    net, tops, alive = (
+        CaffeNet(text + layer("TanH", "b", "c") + layer("Eltwise", "c a", "d")),
+        {},
+        [],
+    )
+
+    def watch(op, bottoms, top):
+        alive.append("".join(key for key, reference in tops.items() if reference() is not None))
+        tops["abcd"[len(tops)]] = weakref.ref(top)
+
+    for op in net.layers.values():
+        op.register_forward_hook(watch)
+    net(torch.ones(2))
+    assert alive == ["", "a", "ab", "ac"]
+
+
+@pytest.mark.parametrize("autocasts", [False, True])
+def test_batch_norm_scale_and_relu_keep_what_they_would_in_torch(autocasts):
+    text = inputs(x=(4, 2, 9, 9)) + layer("Convolution", "x", "a", conv(2, 1))
+    text += layer("BatchNorm", "a", "a", name="bn")
+    text += layer("Scale", "a", "a", "scale_param { bias_term: true }", "scale")
+    net = CaffeNet(text + layer("ReLU", "a", "a", name="relu"), phase="train")
+    by_hand = nn.Sequential(nn.Conv2d(2, 2, 1), nn.BatchNorm2d(2), nn.ReLU(True))
+
+    def large_tensors_saved(model):
+        saved = []
+        hooks = torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None)
+        with hooks, torch.autocast("cpu", enabled=autocasts):
+            model(torch.randn(4, 2, 9, 9))
+        return [tensor.dtype for tensor in saved if tensor.numel() > 100]
+
+    assert large_tensors_saved(net) == large_tensors_saved(by_hand) != []
+
+
+@pytest.mark.parametrize(
+    ("kind", "fields", "shape", "cause"),
+    [
+        ("Convolution", conv(2, 3), (1, 3, 4, 4), "need blobs"),
+        ("Convolution", conv(2, 3), (2, 4, 4), "need blobs"),
+        ("Convolution", conv(2, 3, "stride: 2"), (1, 2, 1, 4), "too small"),
+        ("BatchNorm", "", (1, 1, 4, 4), "need blobs"),
+        ("BatchNorm", "", (0, 1, 4, 4), "need blobs"),
+        ("Scale", "", (1, 1, 4, 4), "need blobs"),
+        ("Scale", "", (2,), "axis 1 is out of range"),
+        ("InnerProduct", dense(2), (32,), "axis 1 is out of range"),
+    ],
+)
+def test_a_layer_that_runs_before_its_checks_still_names_a_misfit(kind, fields, shape, cause):
+    net = CaffeNet(inputs(x=(1, 2, 4, 4)) + layer(kind, "x", "y", fields))
+    with pytest.raises(CaffeError, match=f"{kind} layer 'y'.*{cause}"):
+        net(torch.ones(shape))
 
 
 def test_a_layer_can_be_replaced_by_any_module():

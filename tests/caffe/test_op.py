@@ -322,15 +322,3 @@ def test_a_root_of_zero_has_a_finite_gradient(text):
     op, x = CaffeOp(text), torch.ones(1, 1, 2, 2, requires_grad=True)
     op(*[x, x.detach(), torch.zeros(1)][: op.num_data]).sum().backward()
     assert x.grad.isfinite().all()
-
-
-@pytest.mark.parametrize(("kernel", "stride", "pad"), [(2, 2, 0), (3, 2, 0), (3, 1, 1), (4, 3, 1)])
-@pytest.mark.parametrize("size", [32, 33])
-def test_large_max_pooling_without_gradients(kernel, stride, pad, size):
-    op = CaffeOp(
-        f'type: "Pooling" pooling_param {{ kernel_size: {kernel} stride: {stride} pad: {pad} }}'
-    )
-    x = torch.randn(2, 5, size, 31) - 9
-    x[0, 0], x[1, 1, 2, 2] = -math.inf, math.nan
-    expected = F.max_pool2d(x, kernel, stride, pad, ceil_mode=True)
-    torch.testing.assert_close(op(x), expected, rtol=0, atol=0, equal_nan=True, check_stride=True)

@@ -46,18 +46,15 @@ def assemble(description: Description, crop: str | None, stored: Stored) -> Asse
     for spec, op in zip(specs, ops, strict=True):
         # Caffe gives a loss that names no top an anonymous one.
         tops = spec.tops or [top_names.unique(spec.name or "loss")] * op.num_out
-        bottom_shapes = [built.blob_shapes[name] for name in spec.bottoms]
-        if op._layer is None:
-            shapes = op.build(*bottom_shapes).infer_shapes(*bottom_shapes)
-        else:
-            shapes = _blobs.shapes_of(op._layer, bottom_shapes)
+        bottoms = [built.blob_shapes[name] for name in spec.bottoms]
+        shapes = (op.build(*bottoms) if op._layer is None else op).infer_shapes(*bottoms)
         weights = _blobs.check_limits(spec, shapes.blobs, weights)
         for name, shape in zip(tops, shapes.tops, strict=True):
             if reason := oversize(shape):
                 raise spec.error(f"its top {name!r} {reason}")
             built.blob_shapes[name] = shape
         if key := keys.get(spec, ""):
-            built.ops[key], built.needs[key] = op, Needs(bottom_shapes, shapes.blobs)
+            built.ops[key], built.needs[key] = op, Needs(bottoms, shapes.blobs)
         built.wiring.append((key, spec.bottoms, tops, _loss_weights(op)))
     return built
 

@@ -7,28 +7,20 @@ and they are read only once it is known that they fit a layer, straight into its
 import math
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import BinaryIO, NamedTuple
 
 import torch
 from torch import Tensor
 
 from torchops._checks import check_path
-from torchops.caffe import _names
-from torchops.caffe._errors import (
-    MAX_AXES,
-    MAX_BINARY_BYTES,
-    MAX_BINARY_FIELDS,
-    MAX_TOKEN_BYTES,
-    CaffeError,
-    Shape,
-    oversize,
-)
+from torchops.caffe import _errors, _names
+from torchops.caffe._errors import MAX_AXES, MAX_BINARY_BYTES, MAX_BINARY_FIELDS, CaffeError, Shape
 
 _VARINT, _FIXED64, _BYTES, _FIXED32 = 0, 1, 2, 5
 _LAYER, _V1_LAYER, _V0_LAYER = 100, 2, 1
 _NAME_AND_BLOBS = {_LAYER: (1, 7), _V1_LAYER: (4, 6), _V0_LAYER: (1, 50)}
 _DATA, _SHAPE, _DOUBLE_DATA = 5, 7, 8
+_VALUE_TYPES = {_DATA: (torch.float32, _FIXED32), _DOUBLE_DATA: (torch.float64, _FIXED64)}
 # NVCaffe keeps the values as bytes of a stated type, and so do OpenCV's float16 models.
 _RAW_TYPE, _RAW_DATA = 10, 12
 _RAW_DTYPES = {0: torch.float64, 1: torch.float32, 2: torch.float16}
@@ -51,17 +43,14 @@ class _Run(NamedTuple):
     dtype: torch.dtype
 
 
-@dataclass
-class StoredBlob:
+class StoredBlob(NamedTuple):
     shape: Shape
     runs: list[_Run]
 
 
 class Reader:
     def __init__(self, file: BinaryIO, source: str) -> None:
-        self.file = file
-        self.source = source
-        self.layer = ""
+        self.file, self.source, self.layer = file, source, ""
         self.fields_left = MAX_BINARY_FIELDS
         self.size = file.seek(0, os.SEEK_END)
         if self.size > MAX_BINARY_BYTES:
@@ -95,8 +84,8 @@ class Reader:
             if kind != _BYTES:
                 continue
             if number == name_number:
-                if last - first > MAX_TOKEN_BYTES:
-                    limit = f"the limit of {MAX_TOKEN_BYTES >> 10} KiB"
+                if last - first > _errors.MAX_TOKEN_BYTES:
+                    limit = f"the limit of {_errors.MAX_TOKEN_BYTES >> 10} KiB"
                     raise self.error(f"the name at byte {first} is longer than {limit}")
                 self.layer = _names.decode(self._read(last - first))
             elif number == blobs_number:
@@ -124,7 +113,7 @@ class Reader:
             elif number in runs:
                 runs[number].append(self._run(number, kind, first, last))
         shape = tuple(legacy.get(number, 0) for number in (1, 2, 3, 4)) if legacy else tuple(dims)
-        if reason := oversize(shape):
+        if reason := _errors.oversize(shape):
             raise self.error(f"a blob {reason}")
         chosen = runs[_DOUBLE_DATA] or runs[_DATA]
         if raw_span and not chosen:
@@ -144,17 +133,13 @@ class Reader:
                     raise self.error(f"a blob has more axes than the limit of {MAX_AXES}")
 
     def _run(self, number: int, kind: int, start: int, end: int) -> _Run:
-        dtype, unpacked = (
-            (torch.float32, _FIXED32) if number == _DATA else (torch.float64, _FIXED64)
-        )
+        dtype, unpacked = _VALUE_TYPES[number]
         if kind == unpacked:
             return _Run(start, (end - start + 1) // (dtype.itemsize + 1), dtype.itemsize + 1, dtype)
-        if kind != _BYTES:
-            raise self.error(f"the values at byte {start} are not whole floats")
-        return self._packed(start, end, dtype)
+        return self._packed(start, end, dtype, kind)
 
-    def _packed(self, start: int, end: int, dtype: torch.dtype) -> _Run:
-        if (end - start) % dtype.itemsize:
+    def _packed(self, start: int, end: int, dtype: torch.dtype, kind: int = _BYTES) -> _Run:
+        if kind != _BYTES or (end - start) % dtype.itemsize:
             raise self.error(f"the values at byte {start} are not whole floats")
         return _Run(start, (end - start) // dtype.itemsize, dtype.itemsize, dtype)
 
@@ -205,9 +190,8 @@ class Reader:
         return position
 
     def _cut_short(self, needed: int) -> CaffeError:
-        return self.error(
-            f"truncated or corrupt: the file has {self.size} bytes, of {needed} or more"
-        )
+        cause = f"the file has {self.size} bytes, of {needed} or more"
+        return self.error(f"truncated or corrupt: {cause}")
 
     def _read(self, length: int) -> bytes:
         content = self.file.read(length)

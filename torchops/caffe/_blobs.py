@@ -72,9 +72,7 @@ def misfit(stored: Sequence[Shape], wanted: Sequence[Shape], is_strict: bool) ->
 
 def _shape_in_text(blob: Options) -> Shape:
     legacy = blob.num, blob.channels, blob.height, blob.width
-    if any(size is not None for size in legacy):
-        return tuple(size or 0 for size in legacy)
-    return blob.shape or ()
+    return (blob.shape or ()) if set(legacy) == {None} else tuple(size or 0 for size in legacy)
 
 
 def fillers_in_text(spec: LayerSpec, wanted: Sequence[Shape]) -> list[Filler]:

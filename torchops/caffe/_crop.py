@@ -59,17 +59,6 @@ def _derived_offsets(
     return found
 
 
-def _refuse_two_meanings(specs: Sequence[LayerSpec], layers: Sequence[Layer | None]) -> None:
-    # Most registered layers leave pixels in place, so one on the way settles nothing.
-    derived = _derived_offsets(specs, layers, _Grid(None).windows)
-    if shifted := [(specs[index], xy) for index, xy in derived.items() if xy and any(xy)]:
-        cuts = ", ".join(f"{spec.name!r} at {xy}" for spec, xy in shifted)
-        raise shifted[0][0].error(
-            "without crop_param, mainline Caffe cuts at offset 0, but the forks of FCN, CRF-as-RNN "
-            f'and HED would cut {cuts}. Choose with crop="mainline" or crop="derived"'
-        )
-
-
 def resolve(
     specs: Sequence[LayerSpec], layers: Sequence[Layer | None], crop: str | None
 ) -> dict[int, LayerSpec]:
@@ -77,7 +66,14 @@ def resolve(
     if crop == "mainline" or not any(isinstance(layer, Crop) for layer in layers):
         return {}
     if crop is None:
-        _refuse_two_meanings(specs, layers)
+        # Most registered layers leave pixels in place, so one on the way settles nothing.
+        derived = _derived_offsets(specs, layers, _Grid(None).windows)
+        if shifted := [(specs[index], xy) for index, xy in derived.items() if xy and any(xy)]:
+            cuts = ", ".join(f"{spec.name!r} at {xy}" for spec, xy in shifted)
+            raise shifted[0][0].error(
+                "without crop_param, mainline Caffe cuts at offset 0, but the forks of FCN, "
+                f'CRF-as-RNN and HED would cut {cuts}. Choose crop="mainline" or crop="derived"'
+            )
         return {}
     edited = {}
     for index, offsets in _derived_offsets(specs, layers, None).items():

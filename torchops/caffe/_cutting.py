@@ -10,7 +10,7 @@ from torchops.caffe._spec import LayerSpec
 def needed_for(
     outputs: Sequence[str], layers: Sequence[LayerSpec], inputs: Collection[str]
 ) -> tuple[list[LayerSpec], set[str]]:
-    """The layers, and the blobs that must be there before the first."""
+    """The layers, and the blobs that must be there before the first. No outputs need all."""
     # A loss that names no top gets one of its own name.
     tops = {spec: spec.tops or [spec.name] for spec in layers}
     names = {name for names in tops.values() for name in names}.union(inputs)
@@ -20,7 +20,7 @@ def needed_for(
             raise ValueError(brief(cause + suggestion(name, names)))
     kept, needed = [], set(outputs)
     for spec in reversed(layers):
-        if not needed.isdisjoint(tops[spec]):
+        if not outputs or not needed.isdisjoint(tops[spec]):
             kept.append(spec)
             needed.difference_update(spec.tops)
             needed.update(spec.bottoms)

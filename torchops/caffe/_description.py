@@ -55,10 +55,10 @@ def describe(
     included = [spec for spec in every if spec.is_included(state)]
     if net.force_backward:  # in Caffe it overrides propagate_down
         included = [spec.edited(without="propagate_down") for spec in included]
-    inputs, computing, data_layers = _legacy_inputs(net, source), [], {}
+    inputs, computing = _legacy_inputs(net, source), []
+    data_layers: dict[str, LayerSpec] = {}
     for spec in included:
-        declared = _declared_inputs(spec, given)
-        if declared is None:
+        if (declared := _declared_inputs(spec, given)) is None:
             computing.append(spec)
             continue
         for name, input_shape in zip(spec.tops, declared, strict=True):
@@ -68,12 +68,10 @@ def describe(
         if _registry.type_name(spec).lower().endswith("data") or spec.has("transform_param"):
             data_layers |= dict.fromkeys(spec.tops[:1], spec)
 
-    layers, needed = (
-        _cutting.needed_for(outputs, computing, inputs) if outputs else (computing, None)
-    )
+    layers, needed = _cutting.needed_for(outputs, computing, inputs)
     _refuse_unknown(layers)
     inputs |= _given_inputs(given, inputs, computing, every)
-    inputs = {name: shape for name, shape in inputs.items() if needed is None or name in needed}
+    inputs = {name: shape for name, shape in inputs.items() if not outputs or name in needed}
     _check_wiring(list(inputs), layers, every, state)
     data_layers = {top: spec for top, spec in data_layers.items() if top in inputs}
     return Description(net.name, _checked_inputs(inputs, source), computing, layers, data_layers)
@@ -91,12 +89,10 @@ def _refuse_unknown(layers: Sequence[LayerSpec]) -> None:
 def _legacy_inputs(net: Options, source: str) -> dict[str, Shape | None]:
     if net.input_dim and net.input_shape:
         raise CaffeError(f"{source}: the net has both input_dim and input_shape")
-    if len(net.input_dim) not in (0, 4 * len(net.input)):
-        cause = f"{len(net.input)} input(s) need 4 input_dim each, got {len(net.input_dim)}"
-        raise CaffeError(f"{source}: {cause}")
-    if len(net.input_shape) not in (0, len(net.input)):
-        cause = f"{len(net.input)} input(s) need an input_shape each, got {len(net.input_shape)}"
-        raise CaffeError(f"{source}: {cause}")
+    for name, each in (("input_dim", 4), ("input_shape", 1)):
+        if (got := len(getattr(net, name))) not in (0, each * len(net.input)):
+            cause = f"{len(net.input)} input(s) need {each} {name} each, got {got}"
+            raise CaffeError(f"{source}: {cause}")
     if len(set(net.input)) < len(net.input):
         raise CaffeError(f"{source}: an input is declared twice in {net.input}")
     by_fours = [tuple(net.input_dim[i : i + 4]) for i in range(0, len(net.input_dim), 4)]
@@ -114,8 +110,7 @@ def _declared_inputs(spec: LayerSpec, given: Mapping[str, Shape]) -> Sequence[Sh
         if has_labels and spec.tops[0] in given:
             unknown[1] = given[spec.tops[0]][:1]
         return unknown
-    is_replaced = not spec.bottoms and any(top in given for top in spec.tops)
-    return unknown if is_replaced else None
+    return unknown if not spec.bottoms and any(top in given for top in spec.tops) else None
 
 
 def _given_inputs(

@@ -6,18 +6,12 @@ BatchNorm and its Scale as one `batch_norm`, and ReLU in place.
 
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from torchops._harness import modes, private
 from torchops.caffe._graph import Plan
 from torchops.caffe._layers.activation import ReLU
-from torchops.caffe._layers.base import Tensors
 from torchops.caffe._op import CaffeOp
-
-
-def _call(layer: nn.Module, bottoms: list[Tensor]) -> Tensors:
-    result = layer(*bottoms)
-    return result if isinstance(result, (tuple, list)) else (result,)
 
 
 def run(plan: Plan, layers: nn.ModuleDict, values: list[Any]) -> None:
@@ -31,17 +25,17 @@ def run(plan: Plan, layers: nn.ModuleDict, values: list[Any]) -> None:
         bottoms = [values[slot] for slot in bottom_slots]
         op, reader = unseen.get(key), unseen.get(reader_key)
         if op is None or op._layer is None:
-            tops, is_scratch = _call(layers[key], bottoms), False
+            result = layers[key](*bottoms)
+            tops: Any = result if isinstance(result, (tuple, list)) else [result]
+        elif is_done:
+            tops, is_done = bottoms, False
+        elif is_scratch and type(op._layer) is ReLU:
+            tops = [op._layer.apply(bottoms[0], in_place=True)]
         else:
-            if is_done:
-                tops, is_done = bottoms, False
-            elif reader is not None and op._layer.absorbs(reader._layer):
-                tops = op._unchecked(bottoms, reader._tensors())
-                is_done = bool(tops)
-            else:
-                tops = op._unchecked(bottoms, in_place=is_scratch and type(op._layer) is ReLU)
-            tops = tops or op._checked(bottoms)
-            is_scratch = reader is not None and op._layer.top_is_scratch
+            more = reader._tensors() if reader and op._layer.absorbs(reader._layer) else []
+            tops = op._unchecked(bottoms, more)
+            is_done, tops = bool(more and tops), tops or op._checked(bottoms)
+        is_scratch = bool(op and reader and op._layer and op._layer.top_is_scratch)
         for slot, top in zip(top_slots, tops, strict=True):
             values[slot] = top
         for slot in spent:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from torchops.caffe._errors import MAX_AXES
 from torchops.caffe._text import Field, Message, Scalar
 
+_MAX_INT = (1 << 31) - 1
 _INTEGER = re.compile(r"([+-]?)(?:0[xX]([0-9a-fA-F]{1,20})|(0[0-7]{0,24})|([1-9][0-9]{0,24}))")
 _REAL = re.compile(
     r"([+-]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:e[+-]?[0-9]+)?)f?|([+-]?(?:inf|infinity|nan))",
@@ -28,8 +29,6 @@ class Rule(NamedTuple):
 
 
 Table = Mapping[str, Rule]
-
-
 # A block's fields, as attributes.
 Options = SimpleNamespace
 
@@ -40,8 +39,7 @@ def read(
     """Only the fields in `needed` get their defaults; all do without it."""
     values: dict[str, Any] = {}
     for field in message:
-        rule = table.get(field.name)
-        if rule is None:
+        if (rule := table.get(field.name)) is None:
             hint = suggestion(field.name, table)
             raise field.place.error(f"unknown field {field.name!r} in {block_name}{hint}")
         if rule.repeats:
@@ -51,9 +49,7 @@ def read(
         else:
             values[field.name] = rule.convert(field)
     for name in table if needed is None else needed:
-        if name not in values:
-            rule = table[name]
-            values[name] = [] if rule.repeats else rule.default
+        values.setdefault(name, [] if table[name].repeats else table[name].default)
     return Options(**values)
 
 
@@ -63,9 +59,10 @@ def suggestion(name: str, known: Iterable[str], likeness: float = 0.5) -> str:
     return f"; did you mean {by_lower_case[close[0]]!r}?" if close else ""
 
 
-def _word(field: Field) -> str:
-    """The value if it is a bare word, and otherwise something that no word's pattern matches."""
-    return field.value.text if isinstance(field.value, Scalar) and not field.value.quoted else ""
+def _word(field: Field, quoted: bool = False) -> Any:
+    """The value if it is a bare word, or else a string. Otherwise it is what matches neither."""
+    fits = isinstance(field.value, Scalar) and field.value.quoted == quoted
+    return field.value[0] if fits else None if quoted else ""
 
 
 def _wrong(field: Field, expected: str) -> Exception:
@@ -76,28 +73,25 @@ def _wrong(field: Field, expected: str) -> Exception:
 
 
 def _as_integer(word: str) -> int | None:
-    match = _INTEGER.fullmatch(word)
-    if match is None:
+    if not (match := _INTEGER.fullmatch(word)):
         return None
     sign, hexadecimal, octal, decimal = match.groups()
     return int(sign + (hexadecimal or octal or decimal), 16 if hexadecimal else 8 if octal else 10)
 
 
 def _as_real(word: str) -> float | None:
-    match = _REAL.fullmatch(word)
-    if match is None:
+    if not (match := _REAL.fullmatch(word)):
         return None
     value = float(match[1] or match[2])
     # Caffe's fields are float32, and torch refuses a scalar that overflows its tensor's type.
     return array.array("f", [value])[0] if abs(value) > 3.4e38 else value
 
 
-def integer(default: int | None = None, *, least: int = -(1 << 31), bits: int = 32) -> Rule:
-    most = (1 << bits - 1) - 1
-
+def integer(
+    default: int | None = None, *, least: int = -_MAX_INT - 1, most: int = _MAX_INT
+) -> Rule:
     def convert(field: Field) -> int:
-        value = _as_integer(_word(field))
-        if value is None:
+        if (value := _as_integer(_word(field))) is None:
             raise _wrong(field, "an integer")
         if not least <= value <= most:
             raise _wrong(field, f"at least {least}" if value < least else f"at most {most}")
@@ -110,49 +104,37 @@ def count(default: int | None = None) -> Rule:
     return integer(default, least=0)
 
 
-def positive(default: int | None = None) -> Rule:
-    return integer(default, least=1)
+def positive(default: int | None = None, most: int = _MAX_INT) -> Rule:
+    return integer(default, least=1, most=most)
 
 
-def real(default: float | None = None) -> Rule:
-    def convert(field: Field) -> float:
-        value = _as_real(_word(field))
-        if value is None:
-            raise _wrong(field, "a number")
+def _rule(parse: Callable[[Field], Any], expected: str, default: Any) -> Rule:
+    """`parse` gives None for what is not the `expected` kind of value."""
+
+    def convert(field: Field) -> Any:
+        if (value := parse(field)) is None:
+            raise _wrong(field, expected)
         return value
 
     return Rule(convert, default)
 
 
-def flag(default: bool | None = None) -> Rule:
-    def convert(field: Field) -> bool:
-        if _word(field) not in _FLAGS:
-            raise _wrong(field, "true or false")
-        return _FLAGS[_word(field)]
+def real(default: float | None = None) -> Rule:
+    return _rule(lambda field: _as_real(_word(field)), "a number", default)
 
-    return Rule(convert, default)
+
+def flag(default: bool | None = None) -> Rule:
+    return _rule(lambda field: _FLAGS.get(_word(field)), "true or false", default)
 
 
 def string(default: str | None = None) -> Rule:
-    def convert(field: Field) -> str:
-        if not (isinstance(field.value, Scalar) and field.value.quoted):
-            raise _wrong(field, "a string in quotes")
-        return field.value.text
-
-    return Rule(convert, default)
+    return _rule(lambda field: _word(field, quoted=True), "a string in quotes", default)
 
 
 def enum(names: str, default: str | None = None, *, first: int = 0) -> Rule:
     """`names` are in the order of their numbers, which start at `first` and may stand for them."""
-    spellings = {name: name for name in names.split()}
-    spellings |= {str(number): name for number, name in enumerate(names.split(), first)}
-
-    def convert(field: Field) -> str:
-        if _word(field) not in spellings:
-            raise _wrong(field, " or ".join(names.split()))
-        return spellings[_word(field)]
-
-    return Rule(convert, default)
+    known = {key: name for n, name in enumerate(names.split(), first) for key in (name, str(n))}
+    return _rule(lambda field: known.get(_word(field)), " or ".join(names.split()), default)
 
 
 def fields_of(field: Field) -> Message:
@@ -187,13 +169,12 @@ def ignored(names: str) -> Table:
 
 
 def shape(least: int = 0) -> Rule:
-    dims = block({"dim": repeated(integer(least=least, bits=64))})
+    dims = block({"dim": repeated(integer(least=least, most=(1 << 63) - 1))})
 
     def convert(field: Field) -> tuple[int, ...]:
         sizes = tuple(dims.convert(field).dim)
-        if len(sizes) > MAX_AXES:
-            cause = f"{field.name} has {len(sizes)} axes, over the limit of {MAX_AXES}"
-            raise field.place.error(cause)
+        if (axes := len(sizes)) > MAX_AXES:
+            raise field.place.error(f"{field.name} has {axes} axes, over the limit of {MAX_AXES}")
         return sizes
 
     return Rule(convert)

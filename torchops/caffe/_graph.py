@@ -36,17 +36,15 @@ class Graph:
         self.first_slots = dict(self.slots)
         self.names = list(inputs)
         self.nodes: list[tuple[str, list[int], list[int]]] = []
-        unread = set(inputs)
-        losses = []
+        unread, losses = set(inputs), []
         self.silenced: list[str] = []
         for key, bottoms, tops, weights in wiring:
             read = [self.slots[name] for name in bottoms]
             written = list(range(len(self.names), len(self.names) + len(tops)))
             self.names += tops
-            for name, slot in zip(tops, written, strict=True):
-                self.slots[name] = slot
-                if not bottoms:
-                    self.first_slots[name] = slot
+            self.slots.update(zip(tops, written, strict=True))
+            if not bottoms:
+                self.first_slots.update(zip(tops, written, strict=True))
             unread.difference_update(bottoms)
             unread.update(tops)
             losses += [(slot, key, w) for slot, w in zip(written, weights, strict=False) if w]
@@ -71,9 +69,8 @@ class Graph:
 
     def slot(self, name: str, argument: str) -> int:
         if name not in self.slots:
-            hint = suggestion(str(name), self.slots)
-            cause = f"{argument} names {name!r}, which is not a blob of the net{hint}"
-            raise ValueError(brief(cause))
+            cause = f"{argument} names {name!r}, which is not a blob of the net"
+            raise ValueError(brief(cause + suggestion(str(name), self.slots)))
         return self.slots[name]
 
     def plan(self, inputs: Sequence[str], outputs: Sequence[str] | None) -> Plan:

@@ -38,6 +38,7 @@ class BlobHolder(nn.Module):
     _layer: Layer | None
     _factory: Factory | None
     _num_weight: int | None
+    module: Any
     # Of a built-in layer's blobs, and then of its constants.
     _names: tuple[str, ...]
 
@@ -74,7 +75,7 @@ class BlobHolder(nn.Module):
             for index, name in enumerate(self._layer.blob_names):
                 if getattr(self, name) is None and name not in self._layer.statistics:
                     learns = self._layer.learns(index)
-                    setattr(self, name, nn.UninitializedParameter(learns, "cpu"))  # type: ignore[arg-type, call-arg]
+                    setattr(self, name, nn.UninitializedParameter(learns, "cpu"))  # type: ignore[arg-type]
         elif hasattr(self, "unbuilt"):  # a pickle's plain Parameter, which its optimizer may hold
             self.unbuilt.__class__ = StandIn
         elif not (self._is_built() or self._num_weight == 0):

@@ -24,6 +24,7 @@ from torchops.caffe._spec import read_layer
 from torchops.caffe._transform import transform
 
 Path = str | os.PathLike[str]
+Input = Tensor | None
 
 
 def load(
@@ -144,18 +145,14 @@ class CaffeNet(nn.Module):
         super().__init__()
         phase = phase.lower() if isinstance(phase, str) else phase
         check_choice("phase", phase, ("test", "train"))
-        if crop is not None:
-            check_choice("crop", crop, ("mainline", "derived"))
-        given = {
-            name: _blobs.checked_shape(f"input_shapes[{name!r}]", shape)
-            for name, shape in _checked_mapping("input_shapes", input_shapes).items()
-        }
+        check_choice("crop", "mainline" if crop is None else crop, ("mainline", "derived"))
+        shapes = _checked_mapping("input_shapes", input_shapes).items()
+        given = {key: _blobs.checked_shape(f"input_shapes[{key!r}]", dims) for key, dims in shapes}
         level = None if level is None else check_integer("level", level)
         message = _text.parse(prototxt, source, _checked_mapping("variables", variables))
         stages = _checked_names("stages", stages)
-        self._outputs = (
-            [] if outputs is None else list(dict.fromkeys(_checked_names("outputs", outputs)))
-        )
+        wanted = () if outputs is None else _checked_names("outputs", outputs)
+        self._outputs = list(dict.fromkeys(wanted))
         if outputs is not None and not self._outputs:
             raise ValueError("outputs must name a blob, or be None for the whole net")
         description = describe(message, source, phase, stages, level, given, self._outputs)
@@ -194,8 +191,7 @@ class CaffeNet(nn.Module):
             warnings.warn(brief(remark), stacklevel=3 if is_read else 2)
 
     def _derive(self) -> None:
-        new = respellings(list(self.layers))
-        if new:
+        if new := respellings(list(self.layers)):
             self._respelled = self._respelled | new
             layers = {new.get(key, key): layer for key, layer in self.layers.items()}
             self.layers.clear()
@@ -206,8 +202,7 @@ class CaffeNet(nn.Module):
         self._graph = Graph(self._inputs, self._wiring, self._outputs)
 
     def __getstate__(self) -> dict[str, Any]:
-        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
-        return {key: value for key, value in state.items() if key != "_graph"}
+        return {k: v for k, v in super().__getstate__().items() if k != "_graph"}  # type: ignore[no-untyped-call]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({"_respelled": {}, "_outputs": [], "_data_layers": {}} | state)  # type: ignore[no-untyped-call]
@@ -234,17 +229,11 @@ class CaffeNet(nn.Module):
                 yield layer._spec.name or self._names_in_text.get(key, ""), layer
 
     def forward(
-        self,
-        input: Tensor | None = None,
-        label: Tensor | None = None,
-        /,
-        *more: Tensor,
-        **named: Tensor,
+        self, input: Input = None, label: Input = None, /, *more: Tensor, **named: Tensor
     ) -> dict[str, Tensor]:
         # The first two have names so that torch.export's dynamic_shapes can be a flat tuple.
-        positional = (input, label, *more)
         names = list(self.input_shapes)
-        for index, tensor in enumerate(positional):
+        for index, tensor in enumerate((input, label, *more)):
             if tensor is None:
                 continue
             if index >= len(names):
@@ -375,9 +364,7 @@ class CaffeNet(nn.Module):
         for key, layer in self.layers.items():
             if not isinstance(layer, CaffeOp) and layer.state_dict():
                 raise ValueError(f"layers[{key!r}] has weights, but is not a CaffeOp")
-        layers = [
-            (name, type_name(op._spec), _weights.to_save(op)) for name, op in self._named_ops()
-        ]
+        layers = [(key, type_name(op._spec), _weights.to_save(op)) for key, op in self._named_ops()]
         _saving.save(check_path("path", path), layers)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:

@@ -33,13 +33,11 @@ def _count(spec: LayerSpec, name: str, given: int | None, in_text: int, default:
 
 
 def _are_ready(bottom: object, blobs: Tensors) -> bool:
-    """Whether there is nothing to build or to cast."""
-    if not isinstance(bottom, Tensor) or bottom.dtype not in FLOAT_DTYPES:
+    """Whether there is nothing to build or to cast. Torch checks little of an empty tensor."""
+    if not (isinstance(bottom, Tensor) and bottom.dtype in FLOAT_DTYPES and bottom.numel() > 1):
         return False
-    for blob in blobs:
-        if type(blob) not in (nn.Parameter, Tensor) or blob.dtype is not bottom.dtype:
-            return False
-    return True
+    needed = torch.float32 if modes.autocasts(bottom) else bottom.dtype
+    return all(type(blob) in (nn.Parameter, Tensor) and blob.dtype is needed for blob in blobs)
 
 
 class CaffeOp(BlobHolder):
@@ -126,11 +124,9 @@ class CaffeOp(BlobHolder):
     @property
     def blobs(self) -> list[Tensor]:
         """The live tensors, in Caffe's order and shapes; none until it is built."""
-        if not self._is_built():
-            return []
         if self._layer is None:
-            return _registered.blobs_of(self.get_submodule("module"))
-        return self._tensors()[: len(self._layer.blob_names)]
+            return [] if self.module is None else _registered.blobs_of(self.module)
+        return self._tensors()[: len(self._layer.blob_names)] if self._is_built() else []
 
     def infer_shapes(self, *bottom_shapes: Sequence[int]) -> InferredShapes:
         """Returns ``.blobs`` and ``.tops``, lists of shapes, and allocates nothing.
@@ -145,14 +141,11 @@ class CaffeOp(BlobHolder):
         if self._layer is not None:
             return _blobs.shapes_of(self._layer, shapes)
         trial = self._spec, shapes, self.num_out, self._template
-        if self._is_built():
-            return _registered.shapes_of(self.get_submodule("module"), *trial)
-        return _registered.shapes_without_building(self._factory, *trial)
+        return _registered.shapes_of(self.module, self._factory, *trial)
 
     def _checked_shapes(self, shapes: Sequence[Sequence[int]]) -> list[Shape]:
-        checked = [_blobs.checked_shape("a bottom's shape", shape) for shape in shapes]
         self._check_num_data(len(shapes))
-        return checked
+        return [_blobs.checked_shape("a bottom's shape", shape) for shape in shapes]
 
     def _check_num_data(self, count: int) -> None:
         if count != self.num_data:
@@ -177,19 +170,15 @@ class CaffeOp(BlobHolder):
         tops = tops or self._checked(bottoms)
         return tops[0] if self.num_out == 1 else tuple(tops)
 
-    def _unchecked(
-        self, bottoms: Tensors, more_blobs: Tensors = (), in_place: bool = False
-    ) -> Tensors:
+    def _unchecked(self, bottoms: Tensors, more_blobs: Tensors = ()) -> Tensors:
         """The tops, if the layer may go first, as the checks can take longer than it. Or none."""
-        layer = self._layer
-        if layer is None or not layer.refuses_misfits:
+        if self._layer is None or not self._layer.refuses_misfits:
             return ()
         blobs = [*self._tensors(), *more_blobs]
         if not (len(bottoms) == self.num_data == 1 and _are_ready(bottoms[0], blobs)):
             return ()
         try:
-            compute = layer.overwrite if in_place else layer.forward  # type: ignore[attr-defined]
-            return compute(bottoms, blobs, self._is_training())
+            return self._layer.forward(bottoms, blobs, self._is_training())
         except (RuntimeError, ValueError, IndexError):
             self._accepted(bottoms)  # which names the cause, if that is the bottom
             raise
@@ -199,7 +188,7 @@ class CaffeOp(BlobHolder):
         if self._stopped:
             bottoms = [b.detach() if i in self._stopped else b for i, b in enumerate(bottoms)]
         if self._layer is None:
-            return _registered.tops_of(self.module(*bottoms), self._spec, self.num_out)  # type: ignore[operator]
+            return _registered.tops_of(self.module(*bottoms), self._spec, self.num_out)
         return self._layer.forward(bottoms, self._tensors(), self._is_training())
 
     def _is_training(self) -> bool:
@@ -210,13 +199,14 @@ class CaffeOp(BlobHolder):
         self._check_num_data(len(bottoms))
         for index, bottom in enumerate(bottoms):
             check_tensor(f"bottom {index} of {self._spec}", bottom, BOTTOM_DTYPES)
-        if modes.is_recorded() or any(type(n) is torch.SymInt for b in bottoms for n in b.shape):
+        shapes = [tuple(bottom.shape) for bottom in bottoms]
+        if modes.is_recorded() or any(isinstance(n, torch.SymInt) for s in shapes for n in s):
             if self._is_built():
                 return self._cast(bottoms)
             if modes.is_exported() or not modes.is_compiled():
                 raise RuntimeError(f"{self._spec} must be built before it is exported")
             return modes.uncompiled(self._accepted)(bottoms)  # type: ignore[no-any-return]
-        self._build([tuple(bottom.shape) for bottom in bottoms], *bottoms[:1])
+        self._build(shapes, bottoms[0] if bottoms else None)
         bottoms = self._cast(bottoms)
         if self._layer is not None and self._layer.blob_names:
             held, first = self._tensors()[0].dtype, self._layer.blob_names[0]
@@ -234,9 +224,8 @@ class CaffeOp(BlobHolder):
         floats = [b for b in (*self._tensors(), *bottoms) if b.is_floating_point()]
         dtype = floats[0].dtype if floats else self._template.dtype
         keeps = self._layer.integer_bottoms
-        return [
-            b if b.is_floating_point() or i in keeps else b.to(dtype) for i, b in enumerate(bottoms)
-        ]
+        pairs = [(b, b.is_floating_point() or i in keeps) for i, b in enumerate(bottoms)]
+        return [bottom if stays else bottom.to(dtype) for bottom, stays in pairs]
 
     def extra_repr(self) -> str:
         shapes = [tuple(blob.shape) for blob in self.blobs]

@@ -28,8 +28,7 @@ def made_by(factory: Factory | None, spec: LayerSpec, shapes: Sequence[Shape]) -
 
 
 def blobs_of(module: nn.Module) -> list[Tensor]:
-    listed: Any = getattr(module, "blobs", None)
-    if listed is not None:
+    if (listed := getattr(module, "blobs", None)) is not None:
         return list(listed)
     saved = module.state_dict(keep_vars=True)
     buffers = [b for name, b in module.named_buffers() if name in saved and b.is_floating_point()]
@@ -56,22 +55,17 @@ def tops_of(result: object, spec: LayerSpec, count: int) -> Sequence[Tensor]:
 
 
 def shapes_of(
-    module: nn.Module, spec: LayerSpec, shapes: Sequence[Shape], num_tops: int, like: Tensor
+    built: nn.Module | None, factory: Factory | None, spec: LayerSpec, *trial: Any
 ) -> InferredShapes:
-    tops = tops_of(_try_out(module, shapes, like), spec, num_tops)
-    return InferredShapes(
-        [tuple(blob.shape) for blob in blobs_of(module)], [tuple(top.shape) for top in tops]
-    )
-
-
-def shapes_without_building(
-    factory: Factory | None, spec: LayerSpec, shapes: Sequence[Shape], num_tops: int, like: Tensor
-) -> InferredShapes:
-    try:
-        with torch.device("meta"):
-            return shapes_of(made_by(factory, spec, shapes), spec, shapes, num_tops, like)
-    except Exception:  # it reads values; any other fault shows again just below
-        return shapes_of(made_by(factory, spec, shapes).to(like), spec, shapes, num_tops, like)
+    """`trial` is the bottoms' shapes, the number of tops, and a tensor of the blobs' kind."""
+    shapes, num_tops, like = trial
+    if built is None:
+        # Unless it reads values; any other fault shows again below.
+        with contextlib.suppress(Exception), torch.device("meta"):
+            return shapes_of(made_by(factory, spec, shapes), None, spec, *trial)
+        built = made_by(factory, spec, shapes).to(like)
+    tops = tops_of(_try_out(built, shapes, like), spec, num_tops)
+    return InferredShapes(*([tuple(t.shape) for t in part] for part in (blobs_of(built), tops)))
 
 
 def _try_out(module: nn.Module, shapes: Sequence[Shape], like: Tensor) -> Any:

@@ -59,11 +59,8 @@ def _folded(name: str) -> str:
 
 
 def _look_up(spec: LayerSpec, known: Mapping[str, Any]) -> str | None:
-    if spec.type in known:
-        return spec.type
-    if not spec.type_is_enum:
-        return None
-    return next((name for name in known if _folded(name) == _folded(spec.type)), None)
+    alike = (name for name in known if spec.type_is_enum and _folded(name) == _folded(spec.type))
+    return spec.type if spec.type in known else next(alike, None)
 
 
 def _python_names(spec: LayerSpec) -> list[str]:

@@ -72,7 +72,7 @@ class NetState(NamedTuple):
     level: int
     stages: frozenset[str]
 
-    def meets(self, rule: _fields.Options) -> bool:
+    def meets(self, rule: Any) -> bool:
         return (
             rule.phase in (None, self.phase)
             and (rule.min_level is None or self.level >= rule.min_level)
@@ -86,8 +86,7 @@ class LayerSpec:
     """One layer's text, with the common fields read and the blocks of its type left for later."""
 
     def __init__(self, message: Message, place: Place) -> None:
-        self.message = message
-        self.place = place
+        self.message, self.place = message, place
         self.blocks = [field for field in message if field.name not in COMMON]
         common = read([field for field in message if field.name in COMMON], COMMON, "a layer")
         if common.type is None:
@@ -101,10 +100,8 @@ class LayerSpec:
         self._title = brief(f"{self.type} layer" + f" {self.name!r}" * bool(self.name))
         self.bottoms: list[str] = common.bottom
         self.tops: list[str] = common.top
-        legacy = zip_longest(
-            common.param, common.blob_share_mode, common.blobs_lr, common.weight_decay
-        )
-        self.params = [_upgrade(param or Param(), *rest) for param, *rest in legacy]
+        lists = common.param, common.blob_share_mode, common.blobs_lr, common.weight_decay
+        self.params = [_upgrade(param or Param(), *rest) for param, *rest in zip_longest(*lists)]
         if common.include and common.exclude:
             raise self.error("has both include and exclude rules")
 
@@ -146,7 +143,7 @@ class LayerSpec:
 
 def _upgrade(param: Param, *legacy: Any) -> Param:
     """V1 has lists of the other three fields."""
-    pairs = zip(param[1:], legacy, strict=True)
+    pairs: Any = zip(param[1:], legacy, strict=True)
     return Param(param.name, *[new if old is None else old for new, old in pairs])
 
 

@@ -109,17 +109,14 @@ def _tokens(text: str, source: str, variables: Mapping[str, object]) -> Iterator
             yield _Token(token, token, place)
         elif kind == "string":
             # To Caffe a placeholder in quotes is ordinary text, so it may stay unfilled.
-            body = _unescape(token[1:-1], place)
-            yield _Token("string", fill(body) if "$" in body else body, place)
+            yield _Token("string", fill(_unescape(token[1:-1], place)), place)
         elif kind == "word":
             if len(token) > MAX_TOKEN_BYTES:
                 raise place.error(f"a word is {_TOO_LONG}")
-            if "$" in token:
-                for found in _PLACEHOLDER.finditer(token):
-                    if found[2] not in variables:
-                        unfilled.setdefault(found[0], place)
-                token = fill(token)
-            yield _Token("word", token, place)
+            for found in _PLACEHOLDER.finditer(token):
+                if found[2] not in variables:
+                    unfilled.setdefault(found[0], place)
+            yield _Token("word", fill(token), place)
         elif kind == "unclosed":
             cause = f"{_TOO_LONG}, or " * (len(token) > MAX_TOKEN_BYTES)
             raise place.error(f"the string is {cause}not closed on its line{_advice(token)}")
@@ -164,17 +161,14 @@ def _unescape(body: str, place: Place) -> str:
 
 class _Parser:
     def __init__(self, tokens: Iterator[_Token]) -> None:
-        self.tokens = tokens
-        self.next = next(tokens)
+        self.tokens, self.next = tokens, next(tokens)
 
     def take(self) -> _Token:
-        token = self.next
-        self.next = next(self.tokens, token)
+        token, self.next = self.next, next(self.tokens, self.next)
         return token
 
     def skip(self, *kinds: str) -> bool:
-        found = self.next.kind in kinds
-        if found:
+        if found := self.next.kind in kinds:
             self.take()
         return found
 

@@ -95,9 +95,9 @@ def to_save(op: CaffeOp) -> Sequence[Tensor]:
     """The blobs that the next call would use."""
     if not op._is_built():
         raise ValueError(f"{op._spec} must be built before it is saved")
-    if op._layer is None:
-        return op.blobs
     blobs = op.blobs
+    if op._layer is None:
+        return blobs
     for index, name in enumerate(op._layer.blob_names):
         # A hook sets such an attribute before each call, so it misses any later step or load.
         if name in vars(op):
@@ -141,9 +141,7 @@ def _match(
             where = f"{spec.place.source}, line {spec.place.line}"
             raise CaffeError(f"{reader.source}: for {spec} ({where}) the file {reason}")
         matched[key] = blobs
-    unmatched = [
-        op._spec.name for key, op in ops.items() if needs[key].blobs and key not in matched
-    ]
+    unmatched = [ops[key]._spec.name for key in ops if needs[key].blobs and key not in matched]
     unused = [name for name in stored if stored[name]]
     _refuse_two_encodings(unmatched, unused, reader)
     if unmatched and not matched:
@@ -164,13 +162,6 @@ def _refuse_two_encodings(in_text: Sequence[str], in_file: Sequence[str], reader
                 f"it has no layer {name!r}, but has {other!r}, and only one of the two is UTF-8; "
                 "save the prototxt in the encoding that the model was trained with"
             )
-
-
-def _read(reader: Reader, stored: StoredBlob, blob: Tensor) -> None:
-    target = blob.detach().contiguous()
-    reader.read_into(stored, target)
-    if not blob.is_contiguous():
-        blob.detach().copy_(target)
 
 
 def fill(
@@ -195,8 +186,9 @@ def fill(
         return []
     for key, blobs in matched.items():
         for source, blob in zip(blobs, ops[key].blobs, strict=False):
-            _read(reader, source, blob)
-
+            reader.read_into(source, target := blob.detach().contiguous())
+            if not blob.is_contiguous():
+                blob.detach().copy_(target)
     return [
         op._spec.name
         for key, op in ops.items()

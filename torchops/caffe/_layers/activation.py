@@ -15,8 +15,7 @@ _AFFINE = table(scale=1.0, shift=0.0)
 
 
 class _Activation(Layer):
-    keeps_grid = True
-    refuses_misfits = True  # any shape fits
+    keeps_grid = refuses_misfits = True  # any shape fits
     apply: Callable[..., Tensor]
 
     def forward(self, bottoms: Tensors, blobs: Tensors, training: bool) -> Tensors:
@@ -30,14 +29,10 @@ class _Activation(Layer):
 class ReLU(_Activation):
     relu_param = table(negative_slope=0.0)
 
-    def apply(self, x: Tensor) -> Tensor:
+    def apply(self, x: Tensor, in_place: bool = False) -> Tensor:
         slope = self.options.negative_slope
-        return F.leaky_relu(x, slope) if slope else torch.relu(x)
-
-    def overwrite(self, bottoms: Tensors, blobs: Tensors, training: bool) -> Tensors:
-        x, slope = bottoms[0], self.options.negative_slope
         # Backward tells the two sides apart by the result's sign, which a negative slope hides.
-        return [F.leaky_relu(x, slope, inplace=slope > 0) if slope else x.relu_()]
+        return F.leaky_relu(x, slope, in_place and slope > 0) if slope else F.relu(x, in_place)
 
 
 class PReLU(Layer):
@@ -50,10 +45,9 @@ class PReLU(Layer):
         return [(() if self.options.channel_shared else shapes[0][1:2], self.options.filler)]
 
     def forward(self, bottoms: Tensors, blobs: Tensors, training: bool) -> Tensors:
-        if self.options.channel_shared:
-            return [F.prelu(bottoms[0], blobs[0].view(1))]
-        self.forbid_broadcast(blobs[0].shape, bottoms[0].shape[1:2])
-        return [F.prelu(bottoms[0], blobs[0])]
+        if not self.options.channel_shared:
+            self.forbid_broadcast(blobs[0].shape, bottoms[0].shape[1:2])
+        return [F.prelu(bottoms[0], blobs[0].view(-1))]
 
 
 class ELU(_Activation):
@@ -99,26 +93,21 @@ class Power(_Activation):
         return self.affine(x) if power == 1 else self.affine(x).pow(power)
 
 
-class _WithBase(_Activation):
+class Exp(_Activation):
+    exp_param = table(_AFFINE, base=-1.0)
+
     def setup(self) -> None:
         base = self.options.base
         self.require(base == -1 or base > 0, f"base must be positive, or -1 for e, got {base}")
         self.log_base = 1.0 if base == -1 else math.log(base)
-
-
-class Exp(_WithBase):
-    exp_param = table(_AFFINE, base=-1.0)
+        self.require(self.log_base or type(self) is Exp, "base must not be 1")
 
     def apply(self, x: Tensor) -> Tensor:
         return torch.exp(self.affine(x) * self.log_base)
 
 
-class Log(_WithBase):
-    log_param = table(_AFFINE, base=-1.0)
-
-    def setup(self) -> None:
-        super().setup()
-        self.require(self.log_base, "base must not be 1")
+class Log(Exp):
+    log_param = Exp.exp_param
 
     def apply(self, x: Tensor) -> Tensor:
         return torch.log(self.affine(x)) / self.log_base
@@ -131,11 +120,8 @@ class Threshold(_Activation):
         return x.gt(self.options.threshold).to(x.dtype)
 
 
-class Clip(_Activation):
+class Clip(_Activation, required="min max"):
     clip_param = table(min=real(), max=real())
-
-    def setup(self) -> None:
-        self.required("min", "max")
 
     def apply(self, x: Tensor) -> Tensor:
         # Torch refuses a bound that float16 cannot hold, and lets max win where Caffe lets min.

@@ -6,20 +6,16 @@ import math
 import torch
 from torch import Tensor
 
-from torchops.caffe._errors import Shape
 from torchops.caffe._fields import enum, integer, real, repeated, table
 from torchops.caffe._fillers import filler
-from torchops.caffe._layers.base import MANY, Blob, Layer, Shapes, Tensors
+from torchops.caffe._layers.base import MANY, Blob, Layer, Shape, Shapes, Tensors
 from torchops.caffe._layers.dtypes import widened
 
 
-class Eltwise(Layer):
-    eltwise_param = table(
-        operation=enum("PROD SUM MAX", "SUM"), coeff=repeated(real()), stable_prod_grad=True
-    )
-    bottom_counts = (2, MANY)
-    keeps_grid = True
-    top_is_scratch = True
+class Eltwise(Layer, bottoms=(2, MANY)):
+    operations = enum("PROD SUM MAX", "SUM")
+    eltwise_param = table(operation=operations, coeff=repeated(real()), stable_prod_grad=True)
+    keeps_grid = top_is_scratch = True
 
     def setup(self) -> None:
         given, needed = self.options.coeff, self.num_bottoms
@@ -37,10 +33,8 @@ class Eltwise(Layer):
         if self.options.operation == "PROD":
             return [functools.reduce(torch.mul, bottoms)]
         if self.options.operation == "MAX":
-            top = torch.where(first > second, first, second)
-            for bottom in rest:
-                top = torch.where(bottom > top, bottom, top)
-            return [top]
+            # Of the first two the second wins a tie, and after that the earlier.
+            return [functools.reduce(lambda a, b: torch.where(b > a, b, a), [second, first, *rest])]
         coeffs = self.options.coeff or [1] * len(bottoms)
         top = first if coeffs[0] == 1 else first * coeffs[0]
         for bottom, coeff in zip(bottoms[1:], coeffs[1:], strict=True):
@@ -48,10 +42,9 @@ class Eltwise(Layer):
         return [top]
 
 
-class Axpy(Layer):
+class Axpy(Layer, bottoms=3):
     """SENet's a x + y, where `a` has a value for each item and channel."""
 
-    bottom_counts = (3, 3)
     top_is_scratch = True
 
     def top_shapes(self, shapes: Shapes) -> list[Shape]:
@@ -68,17 +61,13 @@ class Axpy(Layer):
         return [torch.addcmul(y, a.reshape(*x.shape[:2], *[1] * (x.dim() - 2)), x)]
 
 
-class _Broadcast(Layer):
+class _Broadcast(Layer, bottoms=(1, 2)):
     """The operand, a blob or a second bottom, has the shape of some of the first bottom's axes."""
 
-    bottom_counts = (1, 2)
-    keeps_grid = True
-    top_is_scratch = True
+    keeps_grid = top_is_scratch = True
 
     def operand_shape(self, shapes: Shapes) -> Shape:
-        shape, length = shapes[0], self.options.num_axes
-        if len(shapes) == 2:
-            length = len(shapes[1])
+        shape, length = shapes[0], len(shapes[1]) if len(shapes) == 2 else self.options.num_axes
         if length == 0:
             return ()
         axis = self.axis(self.options.axis, shape)
@@ -138,9 +127,8 @@ class Bias(_Broadcast):
 
 
 class Reduction(Layer):
-    reduction_param = table(
-        operation=enum("SUM ASUM SUMSQ MEAN", "SUM", first=1), axis=0, coeff=1.0
-    )
+    operations = enum("SUM ASUM SUMSQ MEAN", "SUM", first=1)
+    reduction_param = table(operation=operations, axis=0, coeff=1.0)
 
     def top_shapes(self, shapes: Shapes) -> list[Shape]:
         return [shapes[0][: self.axis(self.options.axis, shapes[0])]]

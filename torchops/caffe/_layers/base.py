@@ -1,7 +1,7 @@
 """What a built-in layer type is: tables of fields, a rule for shapes, and a function."""
 
 from collections.abc import Container, Sequence
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor
 
@@ -38,6 +38,7 @@ class Layer(Checks):
     """
 
     blocks: ClassVar[Table] = {}
+    required_fields: ClassVar[Sequence[str]] = ()
     # The least and the most that it takes.
     bottom_counts: tuple[int, int] = (1, 1)
     top_counts: tuple[int, int] = (1, 1)
@@ -61,7 +62,12 @@ class Layer(Checks):
     # What one call leaves for the next, apart from the blobs.
     carried: Tensors = ()
 
-    def __init_subclass__(cls) -> None:
+    def __init_subclass__(cls, bottoms: Any = None, tops: Any = None, required: str = "") -> None:
+        """`bottoms` and `tops` are a count or a pair of them; `required` names fields."""
+        for name, counts in (("bottom_counts", bottoms), ("top_counts", tops)):
+            if counts is not None:
+                setattr(cls, name, (counts, counts) if isinstance(counts, int) else counts)
+        cls.required_fields = required.split() or cls.required_fields
         own = {name: block(table) for name, table in vars(cls).items() if name.endswith("_param")}
         cls.blocks = {**own, **cls.blocks, **own}  # its own come first, and win
         _BLOCKS.update(own | _BLOCKS)
@@ -74,6 +80,7 @@ class Layer(Checks):
         self.given = read(spec.blocks, {**COMMON, **_BLOCKS, **self.blocks}, str(spec), self.blocks)
         self.block_name = next(iter(self.blocks), "")
         self.options = getattr(self.given, self.block_name, Options())
+        self.required(*self.required_fields)
         self.setup()
         self.require_between("bottom", num_bottoms, *self.bottom_counts)
         self.require_between("top", num_tops, *self.top_counts)

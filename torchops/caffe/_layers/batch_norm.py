@@ -14,9 +14,7 @@ from torchops.caffe._layers.base import Blob, Layer, Shapes, Tensors
 from torchops.caffe._layers.dtypes import widened
 
 
-def _by_statistics(
-    x: Tensor, mean: Tensor, variance: Tensor, eps: float, *affine: Tensor
-) -> Tensor:
+def _by_moments(x: Tensor, mean: Tensor, variance: Tensor, eps: float, *affine: Tensor) -> Tensor:
     if not affine and modes.is_jit_traced():
         # ONNX needs both, and the tracing exporter cannot always size them.
         affine = torch.ones_like(mean), torch.zeros_like(mean)
@@ -29,7 +27,7 @@ def _by_batch(x: Tensor, like: Tensor, eps: float, *affine: Tensor) -> Tensors:
     """The top, and the batch's mean and unbiased variance, which are shaped as `like`."""
     mean, variance = torch.zeros_like(like), torch.zeros_like(like)
     if x.numel() == x.shape[1]:  # one value a channel, whose variance torch takes for NaN
-        return _by_statistics(x - x, mean, variance, eps, *affine), x.flatten(), variance
+        return _by_moments(x - x, mean, variance, eps, *affine), x.flatten(), variance
     weight, bias = affine or (torch.ones_like(like), torch.zeros_like(like))
     cudnn = x.is_cuda and torch.backends.cudnn.enabled
     # With a momentum of 1 the two become the batch's own.
@@ -40,7 +38,7 @@ def _by_averages(x: Tensor, blobs: Tensors, eps: float, kept: Tensor | float | N
     """From mean, variance, weight and bias. With `kept`, the averages' share, by the batch."""
     mean, variance, *affine = (widened(blob).view(-1) for blob in blobs)
     if kept is None:
-        return _by_statistics(x, mean, variance, eps, *affine)
+        return _by_moments(x, mean, variance, eps, *affine)
     top, batch_mean, unbiased = _by_batch(x, mean, eps, *affine)
     if x.numel() > 0:
         with torch.no_grad():
@@ -75,6 +73,8 @@ class BatchNorm(Layer):
         self.is_nvidias = bool(options.scale_bias or options.scale_filler or options.bias_filler)
         self.blob_names = self.statistics + ("weight", "bias") * self.is_nvidias
         self.strict_dim = not self.is_nvidias
+        if self.is_nvidias:  # which overrides the text's multipliers
+            self.spec.params = [p._replace(lr_mult=None, decay_mult=None) for p in self.spec.params]
 
     def blobs(self, shapes: Shapes) -> list[Blob]:
         channels, zeros = shapes[0][1:2] or (1,), constant(0.0)
@@ -92,18 +92,16 @@ class BatchNorm(Layer):
         if x.dim() == 1:
             return [self.forward([x[:, None]], blobs, training)[0][:, 0]]
         if self.is_nvidias:
-            learns = training and not options.use_global_stats
-            # Its first batch replaces the zeros that it starts with.
-            kept = (
-                variance_sum.any().to(count) * options.moving_average_fraction if learns else None
-            )
+            kept = None
+            if training and not options.use_global_stats:  # The first batch replaces the zeros.
+                kept = variance_sum.any().to(count) * options.moving_average_fraction
             return [_by_averages(x, [*blobs[:2], *affine], max(options.eps, 1e-5), kept)]
         # Looking is cheaper than masking, where it is free.
         is_counted = count.is_cpu and modes.is_concrete(count) and count.item()
         if not training if options.use_global_stats is None else options.use_global_stats:
             divisor = count if is_counted else count.masked_fill(count == 0, 1)
             mean, variance = mean_sum / divisor, variance_sum / divisor
-            return [_by_statistics(x, mean, variance, options.eps, *affine)]
+            return [_by_moments(x, mean, variance, options.eps, *affine)]
         top, mean, variance = _by_batch(x, mean_sum, options.eps, *affine)
         if x.numel() > 0:
             with torch.no_grad():
@@ -128,17 +126,15 @@ class BN(Layer):
     """
 
     segnets = table(each("scale_filler shift_filler", filler()), bn_mode=enum("LEARN INFERENCE"))
-    pspnets = table(
-        each("slope_filler bias_filler", filler()), momentum=0.9, eps=1e-5, frozen=False
-    )
-    bn_param = table(segnets, pspnets)
+    fillers = each("slope_filler bias_filler", filler())
+    bn_param = table(segnets, fillers, momentum=0.9, eps=1e-5, frozen=False)
     least_axes = 2
     keeps_grid = top_is_scratch = True
     strict_dim = False
 
     def setup(self) -> None:
         written = set(self.spec.as_mapping().get("bn_param", ())) - {"engine"}
-        is_segnets, is_pspnets = written <= set(self.segnets), written <= set(self.pspnets)
+        is_segnets, is_pspnets = written <= set(self.segnets), written.isdisjoint(self.segnets)
         cause = "is SegNet's (2 blobs; say so with bn_mode) or PSPNet's (4 blobs; with frozen)"
         self.require(is_segnets != is_pspnets, f"{cause}, but its bn_param has {sorted(written)}")
         self.statistics = ("mean", "variance") * is_pspnets
@@ -146,10 +142,8 @@ class BN(Layer):
 
     def blobs(self, shapes: Shapes) -> list[Blob]:
         options = self.options
-        fillers = [options.scale_filler, options.shift_filler]
-        if self.statistics:
-            fillers = [options.slope_filler, options.bias_filler]
-            fillers += [constant(0.0), constant(float(options.frozen))]
+        pspnets = options.slope_filler, options.bias_filler, constant(0.0), constant(options.frozen)
+        fillers = pspnets if self.statistics else (options.scale_filler, options.shift_filler)
         return [((1, shapes[0][1], 1, 1), fill) for fill in fillers]
 
     def learns(self, index: int) -> bool:

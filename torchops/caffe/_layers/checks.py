@@ -74,8 +74,7 @@ class Checks:
         """Caffe's indices are floats, which it truncates."""
         indices = values.detach().long()
         if indices.is_cpu and modes.is_concrete(indices):
-            stray = (indices < 0) | (indices >= size)
-            if stray.any():
+            if (stray := (indices < 0) | (indices >= size)).any():
                 raise self.out_of_range(values[stray], size, what)
             return indices
         # Unseen, they are left to the kernels' checks, some of which count -1 from the end.

@@ -8,12 +8,11 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from torchops._harness import modes
-from torchops.caffe import _fields
-from torchops.caffe._errors import MAX_GROWTH, Shape
-from torchops.caffe._fields import count, each, ignored, positive, repeated, shape, table
+from torchops.caffe._errors import MAX_GROWTH
+from torchops.caffe._fields import Options, count, each, ignored, positive, repeated, shape, table
 from torchops.caffe._fillers import filler
 from torchops.caffe._layers import sparse_windows
-from torchops.caffe._layers.base import MANY, Blob, Layer, Shapes, Tensors, Window
+from torchops.caffe._layers.base import MANY, Blob, Layer, Shape, Shapes, Tensors, Window
 from torchops.caffe._layers.sparse_windows import Taps
 
 SHAPES = table(kernel_shape=shape(1), stride_shape=shape(1), pad_shape=shape())
@@ -126,8 +125,7 @@ class Im2col(_Sliding):
     """The windows' values as channels."""
 
 
-class Convolution(_Sliding):
-    bottom_counts = (1, MANY)
+class Convolution(_Sliding, bottoms=(1, MANY)):
     top_is_scratch = True
 
     def setup(self) -> None:
@@ -139,9 +137,7 @@ class Convolution(_Sliding):
         self.blob_names = ("weight", "bias") if self.options.bias_term else ("weight",)
         # Where a top could be enormous, the limit on it must be checked first.
         is_modest = 2 * max(self.written.pad) < min(self.written.kernel) and outputs <= MAX_GROWTH
-        self.refuses_misfits = is_modest and not (
-            self.reaches_far or isinstance(self, Deconvolution)
-        )
+        self.refuses_misfits = is_modest and not (self.reaches_far or type(self) is Deconvolution)
 
     def top_channels(self, channels: int, geometry: Geometry) -> int:
         cause = f"group {self.options.group} must divide the {channels} channels"
@@ -189,7 +185,7 @@ class ConvolutionDepthwise(Convolution):
     """A kernel for each channel. Its fork reads neither `num_output` nor `group`."""
 
     def setup(self) -> None:
-        self.options = _fields.Options(**vars(self.options) | {"num_output": 1, "group": 1})
+        self.options = Options(**vars(self.options) | {"num_output": 1, "group": 1})
         super().setup()
         self.options.group = None
 

@@ -7,30 +7,25 @@ import torch
 from torch import Tensor
 
 from torchops._harness import Operator
-from torchops.caffe._errors import Shape
 from torchops.caffe._fields import block, each, enum, ignored, positive, real, repeated, table
-from torchops.caffe._layers.base import Layer, Shapes, Tensors
+from torchops.caffe._layers.base import Layer, Shape, Shapes, Tensors
 from torchops.caffe._layers.dtypes import as_floats, wide, widened
 
 MAX_BOXES_A_CELL = 1024
 
 
-class PriorBox(Layer):
+class PriorBox(Layer, bottoms=2, required="min_size"):
     """Its bottoms are a feature map and the image, of which it reads only the sizes."""
 
     prior_box_param = table(
         each("min_size max_size aspect_ratio variance", repeated(real())),
         each("img_size img_h img_w", positive()),
         each("step step_h step_w", real()),
-        flip=True,
-        clip=False,
-        offset=0.5,
+        table(flip=True, clip=False, offset=0.5),
     )
-    bottom_counts = (2, 2)
 
     def setup(self) -> None:
         options = self.options
-        self.required("min_size")
         for name in ("min_size", "max_size", "aspect_ratio", "variance"):
             usable = all(0 < value < math.inf for value in getattr(options, name))
             self.require(usable, f"{name} must be positive")
@@ -78,25 +73,19 @@ class PriorBox(Layer):
         return [torch.stack([boxes, variances]).reshape(1, 2, -1).to(features.dtype)]
 
 
-class DetectionOutput(Layer):
+class DetectionOutput(Layer, required="num_classes"):
     """Its bottoms are the boxes' offsets, the classes' scores, and the priors. OpenCV has clip."""
 
     detection_output_param = table(
         ignored("save_output_param visualize visualize_threshold save_file"),
-        num_classes=positive(),
-        share_location=True,
-        background_label_id=0,
+        table(num_classes=positive(), share_location=True, background_label_id=0, keep_top_k=-1),
+        table(variance_encoded_in_target=False, confidence_threshold=-math.inf, clip=False),
         nms_param=block(table(nms_threshold=0.3, top_k=-1, eta=1.0)),
         code_type=enum("CORNER CENTER_SIZE CORNER_SIZE", "CORNER", first=1),
-        variance_encoded_in_target=False,
-        keep_top_k=-1,
-        confidence_threshold=-math.inf,
-        clip=False,
     )
     bottom_counts = (3, 4)  # a fourth is the image to draw on
 
     def setup(self) -> None:
-        self.required("num_classes")
         nms = self.options.nms_param
         self.require(nms.nms_threshold >= 0, "nms_threshold must not be negative")
         self.require(0 < nms.eta <= 1, "eta must be above 0 and at most 1")
@@ -110,10 +99,8 @@ class DetectionOutput(Layer):
         self.require(fits, f"needs priors of shape (1, 2, 4 * boxes), got {priors}")
         boxes = offsets[0] * priors[2] // 4
         if 0 < 2 * boxes * self.box_sets * 4 == math.prod(offsets):
-            raise self.spec.error(
-                f"its offsets are for twice its {priors[2] // 4} priors. TextBoxes' fork makes "
-                "that many, but SSD's PriorBox does not; supply the fork's with register_layer"
-            )
+            cause = f"its offsets are for twice its {priors[2] // 4} priors. TextBoxes' fork makes"
+            raise self.spec.error(f"{cause} that many; supply its PriorBox with register_layer")
         self.require_count("offsets", offsets, boxes * self.box_sets * 4)
         self.require_count("scores", scores, boxes * self.options.num_classes)
         return [(1, 1, 1, 7)]  # Caffe's stand-in until it has run
@@ -138,16 +125,11 @@ class DetectionOutput(Layer):
         priors, variances = priors[0].reshape(2, -1, 1, 4).unbind()
         grid = offsets.shape[0], priors.shape[0]
         boxes = self.decoded(offsets.reshape(*grid, self.box_sets, 4), priors, variances)
-        rows = detections(
-            boxes.clamp(0, 1) if options.clip else boxes,
-            scores.reshape(*grid, options.num_classes),
-            options.background_label_id,
-            options.confidence_threshold,
-            nms.top_k,
-            nms.nms_threshold,
-            nms.eta,
-            options.keep_top_k,
-        )
+        boxes = boxes.clamp(0, 1) if options.clip else boxes
+        scores = scores.reshape(*grid, options.num_classes)
+        eligible = options.background_label_id, options.confidence_threshold
+        suppression = nms.top_k, nms.nms_threshold, nms.eta, options.keep_top_k
+        rows = detections(boxes, scores, *eligible, *suppression)
         return [as_floats(rows[None, None], max(grid[0], options.num_classes), bottoms[0].dtype)]
 
 
@@ -190,9 +172,7 @@ def _detect(inputs: "Detections.Inputs") -> Tensor:
         scores, order = scores.sort(dim=1, descending=True, stable=True)
         best = slice(width if top_k < 0 else min(width, top_k))
         scores, order = scores[:, best], order[:, best]
-        image, label = (
-            index[:, None].expand_as(order) for index in (groups // classes, labels[groups])
-        )
+        image, label = (n[:, None].expand_as(order) for n in (groups // classes, labels[groups]))
         candidates = boxes.expand(-1, -1, classes, -1)[image, order, label]
         kept = _survivors(candidates, scores > -math.inf, threshold, eta, keep_top_k)
         heads = [column[kept].to(boxes.dtype) for column in (image, label, scores)]
@@ -224,8 +204,7 @@ class Detections(Operator):
         eta: float
         keep_top_k: int
 
-    def reference(self, inputs: Inputs) -> Tensor:
-        return _detect(inputs)
+    reference = staticmethod(_detect)
 
     def shapes(self, inputs: Inputs) -> Tensor:
         return inputs.boxes.new_empty(torch.library.get_ctx().new_dynamic_size(), 7)

@@ -4,19 +4,18 @@ import math
 
 from torch.nn import functional as F
 
-from torchops.caffe._errors import MAX_GROWTH, Shape
+from torchops.caffe._errors import MAX_GROWTH
 from torchops.caffe._fields import each, positive, table
 from torchops.caffe._fillers import filler
-from torchops.caffe._layers.base import Blob, Layer, Shapes, Tensors
+from torchops.caffe._layers.base import Blob, Layer, Shape, Shapes, Tensors
 
 _FIELDS = table(each("weight_filler bias_filler", filler()), num_output=positive(), bias_term=True)
 
 
-class _Linear(Layer):
+class _Linear(Layer, required="num_output"):
     top_is_scratch = True
 
     def setup(self) -> None:
-        self.required("num_output")
         self.blob_names = ("weight", "bias") if self.options.bias_term else ("weight",)
         self.refuses_misfits = type(self) is InnerProduct and self.options.num_output <= MAX_GROWTH
 
@@ -40,13 +39,9 @@ class InnerProduct(_Linear):
         return [F.linear(bottoms[0].flatten(self.options.axis), weight, *blobs[1:])]
 
 
-class Embed(_Linear):
+class Embed(_Linear, required="num_output input_dim"):
     embed_param = table(_FIELDS, input_dim=positive())
     integer_bottoms = (0,)
-
-    def setup(self) -> None:
-        super().setup()
-        self.required("input_dim")
 
     def top_shapes(self, shapes: Shapes) -> list[Shape]:
         return [(*shapes[0], self.options.num_output)]

@@ -1,6 +1,8 @@
 """Losses, and Accuracy. Labels are floats in Caffe, and here may be integers too."""
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,17 +10,15 @@ from torch.nn import functional as F
 
 from torchops._harness import modes
 from torchops.caffe._binary import load_blob
-from torchops.caffe._errors import Shape
 from torchops.caffe._fields import enum, flag, integer, positive, repeated, string, table
 from torchops.caffe._fillers import filler
-from torchops.caffe._layers.base import Blob, Layer, Shapes, Tensors
+from torchops.caffe._layers.base import Blob, Layer, Shape, Shapes, Tensors
 from torchops.caffe._layers.dtypes import wide, widened
 from torchops.caffe._layers.normalization import Softmax, portable_softmax, safe_sqrt
 from torchops.logits import cross_entropy, log_softmax
 
-_LOSS_FIELDS = table(
-    ignore_label=integer(), normalization=enum("FULL VALID BATCH_SIZE NONE"), normalize=flag()
-)
+_NORMALIZATIONS = enum("FULL VALID BATCH_SIZE NONE")
+_LOSS_FIELDS = table(ignore_label=integer(), normalization=_NORMALIZATIONS, normalize=flag())
 # Caffe's floors under a probability whose logarithm it takes.
 _FLT_MIN = torch.finfo(torch.float32).tiny
 _LOG_THRESHOLD = 1e-20
@@ -42,8 +42,7 @@ def _by_class(scores: Tensor, axis: int) -> Tensor:
     return scores[None, ..., None].flatten(axis + 2).flatten(0, axis)
 
 
-class _Scoring(Layer):
-    bottom_counts = (2, 2)
+class _Scoring(Layer, bottoms=2):
     integer_bottoms = (1,)
 
     def require_labels(self, shapes: Shapes, axis: int) -> int:
@@ -62,6 +61,8 @@ class _Scoring(Layer):
 
 class _Loss(_Scoring):
     is_loss = True
+    # From the bottoms and the blobs.
+    loss: Callable[..., Tensor]
 
     def top_shapes(self, shapes: Shapes) -> list[Shape]:
         alike = shapes[0][:1] == shapes[1][:1] != ()
@@ -70,18 +71,13 @@ class _Loss(_Scoring):
         return [(), shapes[0]][: self.num_tops]
 
     def check(self, shapes: Shapes) -> None:
-        self.require_count("targets", shapes[1], math.prod(shapes[0]))
-
-    def loss(self, bottoms: Tensors, blobs: Tensors) -> Tensor:
-        raise NotImplementedError
+        for shape in shapes[1:]:
+            self.require_count("targets", shape, math.prod(shapes[0]))
 
     def forward(self, bottoms: Tensors, blobs: Tensors, training: bool) -> Tensors:
-        dtype = bottoms[0].dtype
-        loss = self.loss(bottoms, blobs)
-        tops = [loss if modes.autocasts(bottoms[0]) else loss.to(dtype)]
-        if self.num_tops == 2:
-            tops.append(portable_softmax(bottoms[0], self.options.axis))
-        return tops
+        x, loss = bottoms[0], self.loss(bottoms, blobs)
+        probabilities = [portable_softmax(x, self.options.axis)] if self.num_tops == 2 else []
+        return [loss if modes.autocasts(x) else loss.to(x.dtype), *probabilities]
 
     def normalized(self, total: Tensor, items: int, counted: Tensor, default: str) -> Tensor:
         fields = self.given.loss_param
@@ -89,16 +85,13 @@ class _Loss(_Scoring):
         mode = fields.normalization or legacy
         if mode == "VALID":
             return total / counted.sum().clamp(min=1)
-        if mode == "NONE":
-            return total
-        return total / ((counted.numel() if mode == "FULL" else items) or 1)
+        return total / ({"FULL": counted.numel(), "BATCH_SIZE": items, "NONE": 1}[mode] or 1)
 
 
-class SoftmaxWithLoss(_Loss):
+class SoftmaxWithLoss(_Loss, tops=(1, 2)):
     softmax_param = Softmax.softmax_param
     loss_param = _LOSS_FIELDS
     softmaxloss_param = table(ignore_label=repeated(integer()))  # DeepLab's
-    top_counts = (1, 2)
 
     def setup(self) -> None:
         labels = [self.given.loss_param.ignore_label, *self.given.softmaxloss_param.ignore_label]
@@ -123,13 +116,11 @@ class SoftmaxWithLoss(_Loss):
         return self.normalized(total, scores.shape[0], labels != ignored, "VALID")
 
 
-class InfogainLoss(_Loss):
+class InfogainLoss(_Loss, bottoms=(2, 3), tops=(1, 2)):
     """The matrix is a third bottom, or is read from the file `source`."""
 
     infogain_loss_param = table(source=string(), axis=1)
     loss_param = _LOSS_FIELDS
-    bottom_counts = (2, 3)
-    top_counts = (1, 2)
 
     def constants(self) -> dict[str, Tensor]:
         if self.num_bottoms == 3:
@@ -174,29 +165,21 @@ class EuclideanLoss(_Loss):
         return _mean_per_item(errors * errors) / 2
 
 
-class SmoothL1Loss(_Loss):
+class SmoothL1Loss(_Loss, bottoms=(2, 4)):
     """Fast R-CNN's. A third bottom weighs the errors, and a fourth their losses."""
 
     smooth_l1_loss_param = table(sigma=1.0)
     loss_param = _LOSS_FIELDS
-    bottom_counts = (2, 4)
 
     def setup(self) -> None:
         self.require(0 < self.options.sigma < math.inf, "sigma must be positive")
         is_clear = self.given.loss_param.normalization is self.given.loss_param.normalize is None
         self.require(is_clear, "R-CNN's forks ignore a normalization, but R-FCN's applies it")
 
-    def check(self, shapes: Shapes) -> None:
-        for shape in shapes[1:]:
-            self.require_count("targets or weights", shape, math.prod(shapes[0]))
-
     def loss(self, bottoms: Tensors, blobs: Tensors) -> Tensor:
         values = widened(bottoms[0])
-        targets, inside, outside, *_ = (
-            *(b.reshape(values.shape).to(values) for b in bottoms[1:]),
-            1,
-            1,
-        )
+        others: list[Any] = [bottom.reshape(values.shape).to(values) for bottom in bottoms[1:]]
+        targets, inside, outside = [*others, 1, 1][:3]
         errors, square = ((values - targets) * inside).abs(), self.options.sigma**2
         near = errors.clamp(max=1 / square)
         return _mean_per_item((near * near * (square / 2) + (errors - near)) * outside)
@@ -227,14 +210,13 @@ class MultinomialLogisticLoss(_OneLabelAnItem):
         return _mean_per_item(-_floored(probabilities.gather(1, labels), _LOG_THRESHOLD).log())
 
 
-class CenterLoss(_OneLabelAnItem):
+class CenterLoss(_OneLabelAnItem, required="num_output"):
     """Half the squared distance to the class's centre (Wen et al., 2016)."""
 
     center_loss_param = table(num_output=positive(), center_filler=filler(), axis=1)
     blob_names = ("centers",)
 
     def setup(self) -> None:
-        self.required("num_output")
         self.require(self.options.axis == 1, "axis must be 1, as each item has one label")
 
     def blobs(self, shapes: Shapes) -> list[Blob]:
@@ -254,9 +236,8 @@ class CenterLoss(_OneLabelAnItem):
         return _mean_per_item(errors * errors) / 2
 
 
-class ContrastiveLoss(_Loss):
+class ContrastiveLoss(_Loss, bottoms=3):
     contrastive_loss_param = table(margin=1.0, legacy_version=False)
-    bottom_counts = (3, 3)
     integer_bottoms = (2,)
 
     def check(self, shapes: Shapes) -> None:
@@ -275,11 +256,10 @@ class ContrastiveLoss(_Loss):
         return _mean_per_item(torch.where(similar, squares, apart)) / 2
 
 
-class Accuracy(_Scoring):
+class Accuracy(_Scoring, tops=(1, 2)):
     """A class that ties with the label counts against it. A second top is per class."""
 
     accuracy_param = table(top_k=positive(1), axis=1, ignore_label=integer())
-    top_counts = (1, 2)
 
     def top_shapes(self, shapes: Shapes) -> list[Shape]:
         classes, top_k = self.require_labels(shapes, self.options.axis), self.options.top_k
@@ -294,9 +274,7 @@ class Accuracy(_Scoring):
         tallies = [(hits.sum(), counted.sum())]
         if self.num_tops == 2:
             zeros, classes = labels.new_zeros(scores.shape[1]), labels.flatten()
-            right, seen = (
-                zeros.scatter_add(0, classes, n.flatten().long()) for n in (hits, counted)
-            )
+            right, seen = (zeros.index_add(0, classes, n.flatten().long()) for n in (hits, counted))
             tallies.append((right, seen))
         dtype = scores.dtype
         return [(n.to(wide(dtype)) / total.clamp(min=1)).to(dtype) for n, total in tallies]

@@ -8,10 +8,9 @@ from torch.nn import functional as F
 
 from torchops._harness import modes
 from torchops._numerics import reciprocal_or_zero
-from torchops.caffe._errors import Shape
 from torchops.caffe._fields import each, enum, positive, real, string, table
 from torchops.caffe._fillers import Filler
-from torchops.caffe._layers.base import Blob, Layer, Shapes, Tensors
+from torchops.caffe._layers.base import Blob, Layer, Shape, Shapes, Tensors
 from torchops.caffe._layers.dtypes import widened
 from torchops.crf import Term, infer
 from torchops.lattice import build_lattice, filter_on
@@ -29,7 +28,7 @@ def _term(pos: Tensor, spare: int, mix: Tensor) -> Term:
     return Term(lattice, sending, reciprocal_or_zero(filter_on(lattice, sending)), mix)
 
 
-class MultiStageMeanfield(Layer):
+class MultiStageMeanfield(Layer, bottoms=3):
     """Its bottoms are the unary scores, the first scores, and the image."""
 
     multi_stage_meanfield_param = table(
@@ -39,17 +38,14 @@ class MultiStageMeanfield(Layer):
         # The original declares these and reads none of them.
         each("threshold spatial_filter_weight bilateral_filter_weight", real()),
         each("forced_spatial_filter_weight forced_bilateral_filter_weight", real()),
-        num_iterations=positive(1),
+        num_iterations=positive(1, most=_MAX_ITERATIONS),
         compatibility_mode=enum("POTTS", "POTTS"),
     )
-    bottom_counts = (3, 3)
     blob_names = ("spatial_weight", "bilateral_weight", "compatibility")
     integer_bottoms = (2,)
     keeps_grid = True
 
     def setup(self) -> None:
-        few_enough = self.options.num_iterations <= _MAX_ITERATIONS
-        self.require(few_enough, f"num_iterations is limited to {_MAX_ITERATIONS}")
         for name in _THETAS.split():
             self.require(getattr(self.options, name) > 0, f"{name} must be positive")
 

@@ -5,20 +5,16 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from torchops._harness import modes
-from torchops.caffe._errors import Shape
 from torchops.caffe._fields import enum, positive, table
 from torchops.caffe._fillers import filler
-from torchops.caffe._layers.base import Blob, Layer, Shapes, Tensors
+from torchops.caffe._layers.base import Blob, Layer, Shape, Shapes, Tensors
 from torchops.caffe._layers.dtypes import widened
 from torchops.logits import softmax
 
 
 class LRN(Layer):
     lrn_param = table(
-        local_size=positive(5),
-        alpha=1.0,
-        beta=0.75,
-        k=1.0,
+        table(local_size=positive(5), alpha=1.0, beta=0.75, k=1.0),
         norm_region=enum("ACROSS_CHANNELS WITHIN_CHANNEL", "ACROSS_CHANNELS"),
     )
     keeps_grid = True
@@ -73,9 +69,8 @@ def safe_sqrt(x: Tensor) -> Tensor:
 
 
 class Normalize(Layer):
-    norm_param = table(
-        across_spatial=True, channel_shared=True, scale_filler=filler(1.0), eps=1e-10
-    )
+    flags = table(across_spatial=True, channel_shared=True)
+    norm_param = table(flags, scale_filler=filler(1.0), eps=1e-10)
     blob_names = ("weight",)
     keeps_grid = True
     least_axes = 2

@@ -8,17 +8,14 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from torchops._harness import modes
-from torchops.caffe._errors import Shape
 from torchops.caffe._fields import count, each, enum, flag, positive, table
 from torchops.caffe._layers import sparse_windows
-from torchops.caffe._layers.base import Layer, Shapes, Tensors, Window
+from torchops.caffe._layers.base import Layer, Shape, Shapes, Tensors, Window
 from torchops.caffe._layers.convolution import SHAPES
 from torchops.caffe._layers.dtypes import as_floats, widened
 
 _METHOD = enum("MAX AVE STOCHASTIC", "MAX")
 _MAX_PYRAMID_HEIGHT = 16
-_MAX_POOLS = (F.max_pool1d, F.max_pool2d, F.max_pool3d)
-_AVERAGE_POOLS = (F.avg_pool1d, F.avg_pool2d, F.avg_pool3d)
 
 
 class Pool(NamedTuple):
@@ -63,40 +60,23 @@ class Pool(NamedTuple):
             widths = [self.pad[axis], covered - self.pad[axis] - x.shape[2 + axis], *widths]
         return F.pad(x, widths, value=value)
 
-    def run(self, x: Tensor, training: bool) -> Tensor:
+    def run(self, x: Tensor, training: bool, with_mask: bool) -> Tensors:
+        """A mask holds each maximum's index in its plane, or -1 for an empty window."""
         method, kernel, stride, pad, ceil = self
-        if self.torch_agrees(modes.is_exported()):
-            if method == "MAX":
-                return F.max_pool2d(x, kernel, stride, pad, ceil_mode=ceil)
-            return F.avg_pool2d(x, kernel, stride, pad, ceil, count_include_pad=any(pad))
-        if method == "MAX":
-            return F.max_pool2d(self.padded(x, torch.finfo(x.dtype).min), kernel, stride)
-        if method == "STOCHASTIC":
-            windows = self.padded(x, 0.0).unfold(2, kernel[0], stride[0])
-            return _stochastic(windows.unfold(3, kernel[1], stride[1]).flatten(4), training)
-        # The divisor counts the stated padding, but not what rounding up adds beyond it.
-        counted = F.pad(torch.ones_like(x[:1, :1]), [pad[1], pad[1], pad[0], pad[0]], value=1.0)
-        covered = self.padded(x, 0.0)
-        beyond = [0, covered.shape[3] - counted.shape[3], 0, covered.shape[2] - counted.shape[2]]
-        share = F.avg_pool2d(F.pad(counted, beyond), kernel, stride)
-        return F.avg_pool2d(covered, kernel, stride) / share.masked_fill(share == 0, 1)
-
-    def max_with_mask(self, x: Tensor) -> Tensors:
-        """The mask holds each maximum's index in its plane, or -1 for an empty window."""
-        height, width = x.shape[2:]
-        covered = self.padded(x, torch.finfo(x.dtype).min)
-        top, places = F.max_pool2d(covered, self.kernel, self.stride, return_indices=True)
-        rows = places // covered.shape[3] - self.pad[0]
-        columns = places % covered.shape[3] - self.pad[1]
-        inside = (rows >= 0) & (rows < height) & (columns >= 0) & (columns < width)
-        mask = torch.where(inside, rows * width + columns, -1)
-        return [top, as_floats(mask, height * width, x.dtype)]
+        # Torch's own pooling clips a long kernel, but steps through its pad.
+        if self.torch_agrees(modes.is_exported()) and max(pad) <= sparse_windows.SHORT_REACH:
+            if method == "AVE":
+                return [F.avg_pool2d(x, kernel, stride, pad, ceil, count_include_pad=any(pad))]
+            if with_mask:
+                return F.max_pool2d(x, kernel, stride, pad, 1, ceil, return_indices=True)
+            return [F.max_pool2d(x, kernel, stride, pad, 1, ceil)]
+        if method == "MAX" and not (with_mask or self.outreaches(x.shape[2:])):
+            return [F.max_pool2d(self.padded(x, torch.finfo(x.dtype).min), kernel, stride)]
+        return self.look_up(x, training)[: 1 + with_mask]
 
     def outreaches(self, sizes: Sequence[int]) -> bool:
-        if not sparse_windows.are_known(sizes):
-            return False
-        steps = zip(sizes, self.kernel, self.stride, strict=True)
-        return any(max(k, s) > max(size, sparse_windows.SHORT_REACH) for size, k, s in steps)
+        steps = zip(sizes, self.by_axis(), strict=True) if sparse_windows.are_known(sizes) else ()
+        return any(max(axis) > max(size, sparse_windows.SHORT_REACH) for size, axis in steps)
 
     def look_up(self, x: Tensor, training: bool) -> Tensors:
         """Without padding: within each row, then across the rows. MAX also gives its mask."""
@@ -107,15 +87,16 @@ class Pool(NamedTuple):
             windows = rows.of(columns.of(x, 0.0).movedim(2, 4), 0.0)
             return [_stochastic(windows.permute(0, 1, 4, 2, 5, 3).flatten(4), training)]
         if self.method == "AVE":
-            sums = rows.of(columns.of(widened(x), 0.0).sum(4).mT, 0.0).sum(4).mT
+            sums = rows.of(columns.of(widened(x), 0.0).sum(4).transpose(2, 3), 0.0).sum(4)
             areas = rows.lengths.clamp(min=1)[:, None] * columns.lengths.clamp(min=1)
-            return [(sums / areas).to(x.dtype).contiguous()]
+            return [(sums.transpose(2, 3) / areas).to(x.dtype).contiguous()]
         lowest = torch.finfo(x.dtype).min
         pixels = torch.arange(height * width, device=x.device).view(height, width).expand_as(x)
         for axis in (columns, rows):
             x, best = axis.of(x, lowest).max(4, keepdim=True)
-            x, pixels = x[..., 0].mT, axis.of(pixels, -1).gather(4, best)[..., 0].mT
-        return [x.contiguous(), as_floats(pixels.contiguous(), height * width, x.dtype)]
+            pixels = axis.of(pixels, -1).gather(4, best)
+            x, pixels = x[..., 0].transpose(2, 3), pixels[..., 0].transpose(2, 3)
+        return [x.contiguous(), pixels.contiguous()]
 
 
 def _stochastic(windows: Tensor, training: bool) -> Tensor:
@@ -143,9 +124,7 @@ class Pooling(Layer):
     pooling_param = table(
         each("kernel_size kernel_h kernel_w stride stride_h stride_w", positive()),
         each("pad pad_h pad_w", count()),
-        pool=_METHOD,
-        global_pooling=False,
-        round_mode=enum("CEIL FLOOR"),
+        table(pool=_METHOD, global_pooling=False, round_mode=enum("CEIL FLOOR")),
         ceil_mode=flag(),  # the DenseNet fork's name for it
     )
 
@@ -165,9 +144,6 @@ class Pooling(Layer):
         ceil = options.round_mode != "FLOOR" and options.ceil_mode is not False
         self.pool = Pool(options.pool, kernel, stride, pad, ceil)
         self.top_counts = (1, 2 if options.pool == "MAX" else 1)
-        # Torch's own pooling clips a long kernel, but steps through its pad.
-        is_clipped = self.num_tops == 1 and self.pool.torch_agrees(exporting=True)
-        self.reaches_far = max(pad if is_clipped else kernel + stride) > sparse_windows.SHORT_REACH
 
     def top_shapes(self, shapes: Shapes) -> list[Shape]:
         shape = shapes[0]
@@ -179,36 +155,29 @@ class Pooling(Layer):
 
     def forward(self, bottoms: Tensors, blobs: Tensors, training: bool) -> Tensors:
         x = bottoms[0]
-        if self.options.global_pooling:
-            if self.num_tops == 2:
-                top, mask = (result[..., None, None] for result in x.flatten(2).max(2))
-                return [top, as_floats(mask, x.shape[2] * x.shape[3], x.dtype)]
+        if not self.options.global_pooling:
+            top, *masks = self.pool.run(x, training, self.num_tops == 2)
+        elif self.num_tops == 2:
+            top, *masks = (result[..., None, None] for result in x.flatten(2).max(2))
+        else:
             return [_global_pool(x, self.pool.method, training)]
-        if self.reaches_far and self.pool.outreaches(x.shape[2:]):
-            return self.pool.look_up(x, training)[: self.num_tops]
-        if self.num_tops == 2:
-            return self.pool.max_with_mask(x)
-        return [self.pool.run(x, training)]
+        return [top, *[as_floats(mask, x.shape[2] * x.shape[3], x.dtype) for mask in masks]]
 
     def windows(self) -> Sequence[Window] | None:
-        if self.options.global_pooling:
-            return None
-        return [Window(s, (kernel - 1) / 2 - pad) for kernel, s, pad in self.pool.by_axis()]
+        windows = [Window(s, (kernel - 1) / 2 - pad) for kernel, s, pad in self.pool.by_axis()]
+        return None if self.options.global_pooling else windows
 
 
-class NdPooling(Layer):
+class NdPooling(Layer, required="kernel_shape"):
     """video-caffe's, over up to three axes. Its sizes round up, as Pooling's do."""
 
     pooling_param = table(SHAPES, pool=enum("MAX AVE", "MAX"), global_pooling=False)
 
     def setup(self) -> None:
-        self.required("kernel_shape")
         options, axes = self.options, len(self.options.kernel_shape)
         stride, pad = options.stride_shape or (1,) * axes, options.pad_shape or (0,) * axes
         self.pool = Pool(options.pool, options.kernel_shape, stride, pad)
-        self.require(
-            len(stride) == len(pad) == axes in (1, 2, 3), "needs shapes of 1 to 3 axes alike"
-        )
+        self.require(len(stride) == len(pad) == axes in (1, 2, 3), "needs 1 to 3 axes alike")
         self.require(all(p < k for k, _, p in self.pool.by_axis()), "pad must be below the kernel")
 
     def top_shapes(self, shapes: Shapes) -> list[Shape]:
@@ -227,19 +196,14 @@ class NdPooling(Layer):
         if self.options.global_pooling:
             return [_global_pool(x, method, training)]
         if method == "MAX":
-            padded = self.pool.padded(x, torch.finfo(x.dtype).min)
-            return [_MAX_POOLS[len(kernel) - 1](padded, kernel, stride)]
-        padded = self.pool.padded(widened(x), 0.0)
-        return [_AVERAGE_POOLS[len(kernel) - 1](padded, kernel, stride).to(x.dtype)]
+            pool = (F.max_pool1d, F.max_pool2d, F.max_pool3d)[len(kernel) - 1]
+            return [pool(self.pool.padded(x, torch.finfo(x.dtype).min), kernel, stride)]
+        average = (F.avg_pool1d, F.avg_pool2d, F.avg_pool3d)[len(kernel) - 1]
+        return [average(self.pool.padded(widened(x), 0.0), kernel, stride).to(x.dtype)]
 
 
-class SPP(Layer):
-    spp_param = table(pyramid_height=positive(), pool=_METHOD)
-
-    def setup(self) -> None:
-        self.required("pyramid_height")
-        low_enough = self.options.pyramid_height <= _MAX_PYRAMID_HEIGHT
-        self.require(low_enough, f"pyramid_height is limited to {_MAX_PYRAMID_HEIGHT}")
+class SPP(Layer, required="pyramid_height"):
+    spp_param = table(pyramid_height=positive(most=_MAX_PYRAMID_HEIGHT), pool=_METHOD)
 
     def top_shapes(self, shapes: Shapes) -> list[Shape]:
         shape, height = shapes[0], self.options.pyramid_height

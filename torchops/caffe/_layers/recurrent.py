@@ -1,34 +1,29 @@
 """RNN and LSTM. Their bottoms are x, cont, an optional static input, and any exposed states."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from torchops._harness import modes
-from torchops.caffe._errors import Shape
-from torchops.caffe._fields import positive, table
+from torchops.caffe._fields import each, positive, table
 from torchops.caffe._fillers import filler
-from torchops.caffe._layers.base import Blob, Layer, Shapes, Tensors
+from torchops.caffe._layers.base import Blob, Layer, Shape, Shapes, Tensors
 
 
-class _Recurrent(Layer):
-    recurrent_param = table(
-        num_output=positive(),
-        weight_filler=filler(),
-        bias_filler=filler(),
-        expose_hidden=False,
-        debug_info=False,
-    )
+class _Recurrent(Layer, required="num_output"):
+    fillers = each("weight_filler bias_filler", filler())
+    recurrent_param = table(fillers, num_output=positive(), expose_hidden=False, debug_info=False)
     least_axes = 2
     integer_bottoms = (1,)
-    num_states: int
-    num_gates: int
+    num_states, num_gates = 1, 1
     output_blob_names: tuple[str, ...] = ()
+    # From gates, cont and states to the next states, of which the first is the hidden one.
+    step: Callable[..., list[Tensor]]
 
     def setup(self) -> None:
-        self.required("num_output")
         self.exposed = self.num_states if self.options.expose_hidden else 0
         self.bottom_counts = (2 + self.exposed, 3 + self.exposed)
         self.top_counts = (1 + self.exposed, 1 + self.exposed)
@@ -61,10 +56,6 @@ class _Recurrent(Layer):
         }
         fillers = {1: self.options.bias_filler, 2: self.options.weight_filler}
         return [(sizes[name], fillers[len(sizes[name])]) for name in self.blob_names]
-
-    def step(self, gates: Tensor, cont: Tensor, states: Tensors) -> list[Tensor]:
-        """The next states, of which the first is the hidden one."""
-        raise NotImplementedError
 
     def output(self, hidden: Tensor, blobs: Tensors) -> Tensor:
         return hidden
@@ -102,8 +93,6 @@ def _continued(state: Tensor, cont: Tensor) -> Tensor:
 
 
 class RNN(_Recurrent):
-    num_states = 1
-    num_gates = 1
     output_blob_names = ("output_weight", "output_bias")
 
     def step(self, gates: Tensor, cont: Tensor, states: Tensors) -> list[Tensor]:
@@ -114,18 +103,14 @@ class RNN(_Recurrent):
 
 
 class LSTM(_Recurrent):
-    num_states = 2
-    num_gates = 4
+    num_states, num_gates = 2, 4
 
     def step(self, gates: Tensor, cont: Tensor, states: Tensors) -> list[Tensor]:
         return _lstm_step(gates, cont, states[1])
 
 
-class LSTMUnit(Layer):
+class LSTMUnit(Layer, bottoms=3, tops=2):
     """One step, for nets unrolled in their text: from cell, gates and cont to cell and hidden."""
-
-    bottom_counts = (3, 3)
-    top_counts = (2, 2)
 
     def top_shapes(self, shapes: Shapes) -> list[Shape]:
         self.require_axes(shapes[0], 3, 3)

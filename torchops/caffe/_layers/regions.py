@@ -5,6 +5,7 @@ A region is a row (item, x1, y1, x2, y2) in the image's pixels, with both ends i
 
 import math
 import re
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -14,14 +15,13 @@ from torch.nn import functional as F
 from torchops._harness import Operator
 from torchops._numerics import widest_dtype
 from torchops.caffe import _fields, _text
-from torchops.caffe._errors import Shape
 from torchops.caffe._fields import each, positive, real, repeated, table
-from torchops.caffe._layers.base import Layer, Shapes, Tensors
+from torchops.caffe._layers.base import Layer, Shape, Shapes, Tensors
 from torchops.caffe._layers.detection import MAX_BOXES_A_CELL, detections
 from torchops.caffe._layers.dtypes import widened
 
 
-class Proposal(Layer):
+class Proposal(Layer, bottoms=3, tops=(1, 2)):
     """Its bottoms are the anchors' scores and offsets, and each image's (height, width, scale)."""
 
     proposal_param = table(
@@ -30,8 +30,6 @@ class Proposal(Layer):
         table(min_size=16.0, pre_nms_topn=positive(6000), post_nms_topn=positive(300)),
         nms_thresh=0.7,
     )
-    bottom_counts = (3, 3)
-    top_counts = (1, 2)
     # The original, in Python, rounds halves to even, has one scale, and gives a column of scores.
     is_python = False
 
@@ -42,9 +40,7 @@ class Proposal(Layer):
         self.require(few_enough, f"is limited to {MAX_BOXES_A_CELL} anchors")
         rounded = round if self.is_python else lambda size: math.floor(size + 0.5)
         widths = [(rounded(self.options.base_size / math.sqrt(r)), r) for r in ratios]
-        self.anchors = [
-            (float(w * s), float(rounded(w * r) * s)) for w, r in widths for s in scales
-        ]
+        self.anchors = [(w * s, rounded(w * r) * s) for w, r in widths for s in map(float, scales)]
 
     def top_shapes(self, shapes: Shapes) -> list[Shape]:
         self.require_image(shapes[0])
@@ -53,7 +49,8 @@ class Proposal(Layer):
         self.require(list(shapes[:2]) == expected, f"its {anchors} anchors need shapes {expected}")
         fits = info[:1] == (items,) and math.prod(info[1:]) >= 3
         self.require(fits, f"needs a third bottom of shape {(items, 3)}, got {info}")
-        return [(1, 5), (1, 1) if self.is_python else (1,)][: self.num_tops]  # until it has run
+        tops: list[Shape] = [(1, 5), (1, 1) if self.is_python else (1,)]  # until it has run
+        return tops[: self.num_tops]
 
     def forward(self, bottoms: Tensors, blobs: Tensors, training: bool) -> Tensors:
         options, (scores, offsets, info) = self.options, (widened(b.detach()) for b in bottoms)
@@ -73,11 +70,10 @@ class Proposal(Layer):
         scores = scores[:, len(self.anchors) :].movedim(1, 3).flatten(1)
         scores = scores.masked_fill(is_small, -math.inf)[..., None]
         # The original takes these from its configuration, which has more for training.
-        most = options.pre_nms_topn, options.post_nms_topn
-        before, after = (12000, 2000) if self.is_python and training else most
-        found = detections(
-            boxes[:, :, None], scores, -1, -math.inf, before, options.nms_thresh, 1.0, after
-        )
+        usual = options.pre_nms_topn, options.post_nms_topn
+        before, after = (12000, 2000) if self.is_python and training else usual
+        suppression = before, options.nms_thresh, 1.0, after
+        found = detections(boxes[:, :, None], scores, -1, -math.inf, *suppression)
         found = found[found[:, 1] == 0]  # not the rows that stand for no detection
         regions = torch.cat([found[:, :1], found[:, 3:] - last_pixel], 1)
         return [regions, found[:, 2:3] if self.is_python else found[:, 2]][: self.num_tops]
@@ -109,23 +105,19 @@ def _rounded(values: Tensor) -> Tensor:
     return values.trunc() + (values.frac() * 2).trunc()
 
 
-class _RegionPooling(Layer):
+class _RegionPooling(Layer, bottoms=2):
     """Its bottoms are the features and the regions, each of which it divides into bins."""
 
-    bottom_counts = (2, 2)
     integer_bottoms = (1,)
     counts: tuple[int, int]
+    # Along one axis, the bins' starts and ends, from the region's and the steps 0 to their number.
+    edges: Callable[..., Tensors]
 
     def top_shapes(self, shapes: Shapes) -> list[Shape]:
         self.require_image(shapes[0])
-        self.require(
-            math.prod(shapes[1][1:]) == 5, f"needs regions of shape (R, 5), got {shapes[1]}"
-        )
-        return [(shapes[1][0], shapes[0][1], *self.counts)]
-
-    def edges(self, low: Tensor, high: Tensor, steps: Tensor) -> Tensors:
-        """Along one axis, where the bins start and end. `steps` counts from 0 to their number."""
-        raise NotImplementedError
+        regions = shapes[1]
+        self.require(math.prod(regions[1:]) == 5, f"needs regions of shape (R, 5), got {regions}")
+        return [(regions[0], shapes[0][1], *self.counts)]
 
     def bins(self, bottoms: Tensors) -> Tensors:
         """Each region's item, and its bins' rows and columns, as (regions, start and end, bins)."""
@@ -140,18 +132,15 @@ class _RegionPooling(Layer):
 
 
 def _areas(rows: Tensor, columns: Tensor) -> Tensor:
-    return (rows[:, 1] - rows[:, 0])[:, None, :, None] * (columns[:, 1] - columns[:, 0])[
-        :, None, None
-    ]
+    return rows.diff(dim=1)[..., None] * columns.diff(dim=1)[:, :, None]
 
 
-class ROIPooling(_RegionPooling):
+class ROIPooling(_RegionPooling, required="pooled_h pooled_w"):
     """Each bin's maximum, or 0 where it is outside the image."""
 
     roi_pooling_param = table(each("pooled_h pooled_w", positive()), spatial_scale=1.0)
 
     def setup(self) -> None:
-        self.required("pooled_h", "pooled_w")
         self.counts = self.options.pooled_h, self.options.pooled_w
 
     def edges(self, low: Tensor, high: Tensor, steps: Tensor) -> Tensors:
@@ -167,13 +156,12 @@ class ROIPooling(_RegionPooling):
         return [top.masked_fill(_areas(rows, columns) == 0, 0)]
 
 
-class PSROIPooling(_RegionPooling):
+class PSROIPooling(_RegionPooling, required="output_dim group_size spatial_scale"):
     """R-FCN's (Dai et al., 2016): each bin's mean, from channels of its own."""
 
     psroi_pooling_param = table(each("output_dim group_size", positive()), spatial_scale=real())
 
     def setup(self) -> None:
-        self.required("output_dim", "group_size", "spatial_scale")
         self.counts = self.options.group_size, self.options.group_size
 
     def top_shapes(self, shapes: Shapes) -> list[Shape]:

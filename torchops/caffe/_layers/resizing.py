@@ -4,12 +4,11 @@ from collections.abc import Sequence
 
 from torch.nn import functional as F
 
-from torchops.caffe._errors import Shape
 from torchops.caffe._fields import count, each, flag, integer, positive, table
-from torchops.caffe._layers.base import Layer, Shapes, Tensors
+from torchops.caffe._layers.base import Layer, Shape, Shapes, Tensors
 
 
-class Interp(Layer):
+class Interp(Layer, bottoms=(1, 2)):
     """Bilinear resizing that keeps the corners in place. A second bottom lends its size."""
 
     interp_param = table(
@@ -17,7 +16,6 @@ class Interp(Layer):
         each("zoom_factor shrink_factor", positive()),
         each("pad_beg pad_end", integer(0)),
     )
-    bottom_counts = (1, 2)
 
     def setup(self) -> None:
         options = self.options
@@ -55,14 +53,13 @@ class Interp(Layer):
         return [F.interpolate(x, sizes, mode="bilinear", align_corners=True)]
 
 
-class Upsample(Layer):
+class Upsample(Layer, bottoms=(1, 2)):
     """With one bottom YOLO's, which repeats pixels; with a pooling's mask, SegNet's unpooling."""
 
     upsample_param = table(
         each("scale scale_h scale_w upsample_h upsample_w", positive()),
         each("pad_out_h pad_out_w", flag(False)),
     )
-    bottom_counts = (1, 2)
     integer_bottoms = (1,)
 
     def setup(self) -> None:

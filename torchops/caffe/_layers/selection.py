@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 
 from torchops._harness import modes
-from torchops.caffe._errors import Shape
 from torchops.caffe._fields import integer, positive, table
-from torchops.caffe._layers.base import ALL, MANY, Layer, Shapes, Tensors
+from torchops.caffe._layers.base import ALL, MANY, Layer, Shape, Shapes, Tensors
 from torchops.caffe._layers.dtypes import as_floats
 
 
@@ -50,12 +49,11 @@ class ArgMax(Layer):
         return [top[(..., *[None] * (x.dim() - 3))]]
 
 
-class BatchReindex(Layer):
-    bottom_counts = (2, 2)
+class BatchReindex(Layer, bottoms=2):
+    least_axes = 1
     integer_bottoms = ALL
 
     def top_shapes(self, shapes: Shapes) -> list[Shape]:
-        self.require_axes(shapes[0], 1)
         self.require_axes(shapes[1], 1, 1)
         return [shapes[1] + shapes[0][1:]]
 
@@ -64,10 +62,9 @@ class BatchReindex(Layer):
         return [x.index_select(0, self.indices(order, x.shape[0], "index"))]
 
 
-class Filter(Layer):
+class Filter(Layer, bottoms=(2, MANY)):
     """Keeps the items whose value in the last bottom is not 0. Its stated shapes keep them all."""
 
-    bottom_counts = (2, MANY)
     integer_bottoms = ALL
 
     def setup(self) -> None:

@@ -1,14 +1,12 @@
 """Layers that move values without changing them."""
 
-import itertools
 import math
 from collections.abc import Sequence
 
 import torch
 
-from torchops.caffe._errors import Shape
 from torchops.caffe._fields import count, integer, positive, repeated, shape, table
-from torchops.caffe._layers.base import ALL, MANY, Layer, Shapes, Tensors, Window
+from torchops.caffe._layers.base import ALL, MANY, Layer, Shape, Shapes, Tensors, Window
 
 
 def _replaced(shape: Shape, axis: int, size: int) -> Shape:
@@ -24,9 +22,8 @@ class _Shaping(Layer):
         return next(value for value in (axis, legacy, 1) if value is not None)
 
 
-class Concat(_Shaping):
+class Concat(_Shaping, bottoms=(1, MANY)):
     concat_param = table(axis=integer(), concat_dim=count())
-    bottom_counts = (1, MANY)
 
     def setup(self) -> None:
         self.along = self.axis_or_legacy("concat_dim")
@@ -42,15 +39,14 @@ class Concat(_Shaping):
         return [torch.cat(list(bottoms), self.along)]
 
 
-class Slice(_Shaping):
+class Slice(_Shaping, tops=(1, MANY)):
     slice_param = table(axis=integer(), slice_dim=count(), slice_point=repeated(count()))
-    top_counts = (1, MANY)
 
     def setup(self) -> None:
         self.along = self.axis_or_legacy("slice_dim")
         self.keeps_grid = self.along in (0, 1)
         points = self.options.slice_point
-        rising = all(a < b for a, b in itertools.pairwise([0, *points]))
+        rising = [0, *points] == sorted({0, *points})
         self.require(rising, f"slice points must rise from above 0, got {points}")
         if points:
             self.top_counts = (len(points) + 1, len(points) + 1)
@@ -73,9 +69,8 @@ class Slice(_Shaping):
         return torch.split(bottoms[0], self.lengths(bottoms[0].shape[self.along]), self.along)
 
 
-class Split(_Shaping):
+class Split(_Shaping, tops=(1, MANY)):
     split_param = table()
-    top_counts = (1, MANY)
     keeps_grid = True
 
     def top_shapes(self, shapes: Shapes) -> list[Shape]:
@@ -85,15 +80,8 @@ class Split(_Shaping):
         return [bottoms[0]] * self.num_tops
 
 
-class Silence(_Shaping):
-    bottom_counts = (1, MANY)
-    top_counts = (0, 0)
-
-    def top_shapes(self, shapes: Shapes) -> list[Shape]:
-        return []
-
-    def forward(self, bottoms: Tensors, blobs: Tensors, training: bool) -> Tensors:
-        return []
+class Silence(Split, bottoms=(1, MANY), tops=0):
+    """It only reads its bottoms, so that they are no outputs."""
 
 
 class Flatten(_Shaping):
@@ -112,9 +100,8 @@ class Flatten(_Shaping):
 
 
 class Reshape(_Shaping):
-    reshape_param = table(
-        shape=shape(least=-1)._replace(default=()), axis=0, num_axes=integer(-1, least=-1)
-    )
+    dims = shape(least=-1)._replace(default=())
+    reshape_param = table(shape=dims, axis=0, num_axes=integer(-1, least=-1))
 
     def setup(self) -> None:
         self.require(self.options.shape.count(-1) <= 1, "at most one dim may be -1")
@@ -162,11 +149,10 @@ class Permute(_Shaping):
         return [bottoms[0].permute(self.order(bottoms[0].dim())).contiguous()]
 
 
-class Tile(_Shaping):
+class Tile(_Shaping, required="tiles"):
     tile_param = table(axis=1, tiles=positive())
 
     def setup(self) -> None:
-        self.required("tiles")
         self.keeps_grid = self.options.axis in (0, 1)
 
     def top_shapes(self, shapes: Shapes) -> list[Shape]:
@@ -179,9 +165,8 @@ class Tile(_Shaping):
         return [bottoms[0].repeat(repeats)]
 
 
-class Crop(_Shaping):
+class Crop(_Shaping, bottoms=2):
     crop_param = table(axis=2, offset=repeated(count()))
-    bottom_counts = (2, 2)
 
     def offsets(self, axes: int) -> list[int]:
         """For the axes from `axis` on."""
@@ -240,13 +225,10 @@ class ShuffleChannel(_Shaping):
         return [grouped.transpose(1, 2).flatten(1, 2)]
 
 
-class Reorg(_Shaping):
+class Reorg(_Shaping, required="stride"):
     """YOLOv2's. It is not space-to-depth: Darknet reads the bottom's memory in another shape."""
 
     reorg_param = table(stride=positive(), reverse=False)
-
-    def setup(self) -> None:
-        self.required("stride")
 
     def top_shape(self, bottom: Sequence[int]) -> Shape:
         (items, channels, height, width), s = bottom, self.options.stride

@@ -4,18 +4,15 @@ from typing import Any
 
 import torch
 
-from torchops.caffe._errors import Shape, oversize
+from torchops.caffe._errors import oversize
 from torchops.caffe._fields import count, each, positive, repeated, shape, table
 from torchops.caffe._fillers import constant, filler
-from torchops.caffe._layers.base import MANY, Blob, Layer, Shapes, Tensors
+from torchops.caffe._layers.base import MANY, Blob, Layer, Shape, Shapes, Tensors
 
 _LEGACY_AXES = "num channels height width"
 
 
-class _Source(Layer):
-    bottom_counts = (0, 0)
-    top_counts = (1, MANY)
-
+class _Source(Layer, bottoms=0, tops=(1, MANY)):
     def per_top(self, name: str) -> list[Any]:
         values = list(getattr(self.options, name))
         fits = len(values) in (0, 1, self.num_tops)
@@ -32,15 +29,12 @@ class Input(_Source):
         return self.per_top("shape")
 
 
-class MemoryData(Input):
-    memory_data_param = each("batch_size channels height width", positive())
-    top_counts = (2, 2)
+class MemoryData(Input, tops=2, required="batch_size channels height width"):
+    memory_data_param = table(each("batch_size channels height width", positive()))
 
     def top_shapes(self, shapes: Shapes) -> list[Shape]:
-        self.required("batch_size", "channels", "height", "width")
-        options = self.options
-        items = options.batch_size
-        return [(items, options.channels, options.height, options.width), (items,)]
+        shape = tuple(getattr(self.options, name) for name in self.required_fields)
+        return [shape, shape[:1]]
 
 
 class _Generator(_Source):
@@ -56,14 +50,12 @@ class _Generator(_Source):
         return self.shapes
 
 
-class ContinuationIndicator(_Generator):
+class ContinuationIndicator(_Generator, tops=1, required="time_step batch_size"):
     """An LSTM's `cont` for whole sequences: 0 at the first step, and 1 at the others."""
 
     continuation_indicator_param = each("time_step batch_size", positive())
-    top_counts = (1, 1)
 
     def setup(self) -> None:
-        self.required("time_step", "batch_size")
         self.shapes = [(self.options.time_step, self.options.batch_size)]
 
     def forward(self, bottoms: Tensors, blobs: Tensors, training: bool) -> Tensors:
@@ -72,11 +64,8 @@ class ContinuationIndicator(_Generator):
 
 
 class DummyData(_Generator):
-    dummy_data_param = table(
-        each(_LEGACY_AXES, repeated(count())),
-        data_filler=repeated(filler()),
-        shape=repeated(shape()),
-    )
+    shapings = table(each(_LEGACY_AXES, repeated(count())), shape=repeated(shape()))
+    dummy_data_param = table(shapings, data_filler=repeated(filler()))
 
     def setup(self) -> None:
         legacy = [self.per_top(name) for name in _LEGACY_AXES.split()]
@@ -93,9 +82,8 @@ class DummyData(_Generator):
         return tops
 
 
-class Parameter(_Source):
+class Parameter(_Source, tops=1):
     parameter_param = table(shape=shape()._replace(default=()))
-    top_counts = (1, 1)
     blob_names = ("weight",)
 
     def top_shapes(self, shapes: Shapes) -> list[Shape]:

@@ -32,11 +32,9 @@ class Taps(NamedTuple):
 
 
 def is_mostly_padding(axes: Sequence[Taps]) -> bool:
-    padded = math.prod(
-        [max(a.size + 2 * a.pad, a.dilation * (a.kernel - 1) + 1, a.stride) for a in axes]
-    )
+    reaches = [max(a.size + 2 * a.pad, a.dilation * (a.kernel - 1) + 1, a.stride) for a in axes]
     job = math.prod([a.size for a in axes]) + math.prod([a.kernel * a.windows for a in axes])
-    return padded > 16 * (job + SHORT_REACH**2)
+    return math.prod(reaches) > 16 * (job + SHORT_REACH**2)
 
 
 def _places(axes: Sequence[Taps], device: torch.device) -> Tensor:
@@ -82,7 +80,8 @@ class Clipped(NamedTuple):
 
 def clipped(image: Tensor, size: int, windows: int, kernel: int, stride: int, pad: int) -> Clipped:
     starts = torch.arange(windows, device=image.device)[:, None] * stride - pad
-    places = starts.clamp(min=0) + torch.arange(min(kernel, size), device=image.device)
+    longest = min(kernel, size) if are_known([size]) else kernel
+    places = starts.clamp(min=0) + torch.arange(longest, device=image.device)
     ends = starts + kernel
     lengths = (ends.clamp(max=size + pad) - starts)[:, 0]
     return Clipped(places.clamp(max=size - 1), places < ends.clamp(max=size), lengths)
