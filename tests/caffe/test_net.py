@@ -378,6 +378,7 @@ def test_batch_norm_scale_and_relu_keep_what_they_would_in_torch(autocasts):
         ("BatchNorm", "", (0, 1, 4, 4), "need blobs"),
         ("Scale", "", (1, 1, 4, 4), "need blobs"),
         ("Scale", "", (2,), "axis 1 is out of range"),
+        ("Softmax", "", (2,), "axis 1 is out of range"),
         ("InnerProduct", dense(2), (32,), "axis 1 is out of range"),
     ],
 )

@@ -18,6 +18,7 @@ from torchops.caffe._layers.sources import Input
 from torchops.caffe._spec import LayerSpec, read_layer
 
 BOTTOM_DTYPES = (*FLOAT_DTYPES, *INTEGER_DTYPES, torch.bool)
+_BUILT_TYPES = (nn.Parameter, Tensor)
 # Rebuilt from the text, so that a pickle names no private class.
 _DERIVED = ("_spec", "_layer", "_factory", "_names", "_stopped", "_fixed_mode")
 
@@ -37,7 +38,7 @@ def _are_ready(bottom: object, blobs: Tensors) -> bool:
     if not (isinstance(bottom, Tensor) and bottom.dtype in FLOAT_DTYPES and bottom.numel() > 1):
         return False
     needed = torch.float32 if modes.autocasts(bottom) else bottom.dtype
-    return all(type(blob) in (nn.Parameter, Tensor) and blob.dtype is needed for blob in blobs)
+    return not [b for b in blobs if type(b) not in _BUILT_TYPES or b.dtype is not needed]
 
 
 class CaffeOp(BlobHolder):

@@ -172,7 +172,7 @@ class SmoothL1Loss(_Loss, bottoms=(2, 4)):
     loss_param = _LOSS_FIELDS
 
     def setup(self) -> None:
-        self.require(0 < self.options.sigma < math.inf, "sigma must be positive")
+        self.require(1e-9 < self.options.sigma < 1e9, "sigma must be from 1e-9 to 1e9")
         is_clear = self.given.loss_param.normalization is self.given.loss_param.normalize is None
         self.require(is_clear, "R-CNN's forks ignore a normalization, but R-FCN's applies it")
 

@@ -95,7 +95,7 @@ def portable_softmax(input: Tensor, axis: int) -> Tensor:
 
 class Softmax(Layer):
     softmax_param = table(axis=1)
-    keeps_grid = True
+    keeps_grid = refuses_misfits = True
 
     def top_shapes(self, shapes: Shapes) -> list[Shape]:
         self.axis(self.options.axis, shapes[0])
