@@ -11,7 +11,7 @@ from torch import Tensor
 from torchops.caffe._errors import MAX_BLOB_VALUES, MAX_GROWTH, MAX_WEIGHTS, Shape, oversize
 from torchops.caffe._fields import Options
 from torchops.caffe._fillers import Filler
-from torchops.caffe._layers.base import Layer, wide
+from torchops.caffe._layers.base import Layer
 from torchops.caffe._spec import LayerSpec
 
 
@@ -21,9 +21,11 @@ class InferredShapes(NamedTuple):
 
 
 def shapes_of(layer: Layer, bottoms: Sequence[Shape]) -> InferredShapes:
+    if bottoms:
+        layer.require_axes(bottoms[0], layer.least_axes)
     tops = layer.top_shapes(bottoms)
     blobs = layer.blobs(bottoms)[: len(layer.blob_names)]
-    return InferredShapes([blob.shape for blob in blobs], tops)
+    return InferredShapes([shape for shape, _ in blobs], tops)
 
 
 def checked_shape(name: str, shape: Any) -> Shape:
@@ -56,13 +58,13 @@ def check_growth(spec: LayerSpec, bottoms: Sequence[Shape], tops: Sequence[Shape
             raise spec.error(f"for bottoms of shape {list(bottoms)}, a top {oversize(top)}")
 
 
-def misfit(spec: LayerSpec, stored: Sequence[Shape], wanted: Sequence[Shape]) -> str | None:
+def misfit(stored: Sequence[Shape], wanted: Sequence[Shape], is_strict: bool) -> str | None:
     """Why stored blobs cannot be the layer's, if so."""
     if len(stored) != len(wanted):
         return f"has {len(stored)} blob(s), but the layer takes {len(wanted)}"
     for index, (have, need) in enumerate(zip(stored, wanted, strict=True)):
         legacy = (1,) * (4 - len(need)) + need  # V1 gave every blob four axes
-        any_shape = not spec.common.strict_dim or math.prod(need) == 1
+        any_shape = not is_strict or math.prod(need) == 1
         if have not in (need, legacy) and not (any_shape and math.prod(have) == math.prod(need)):
             return f"has blob {index} of shape {have}, but the layer takes {need}"
     return None
@@ -70,9 +72,7 @@ def misfit(spec: LayerSpec, stored: Sequence[Shape], wanted: Sequence[Shape]) ->
 
 def _shape_in_text(blob: Options) -> Shape:
     legacy = blob.num, blob.channels, blob.height, blob.width
-    if any(size is not None for size in legacy):
-        return tuple(size or 0 for size in legacy)
-    return blob.shape or ()
+    return (blob.shape or ()) if set(legacy) == {None} else tuple(size or 0 for size in legacy)
 
 
 def fillers_in_text(spec: LayerSpec, wanted: Sequence[Shape]) -> list[Filler]:
@@ -82,16 +82,10 @@ def fillers_in_text(spec: LayerSpec, wanted: Sequence[Shape]) -> list[Filler]:
         return lambda blob: blob.copy_(torch.tensor(values, dtype=torch.float64).view(blob.shape))
 
     shapes = [_shape_in_text(blob) for blob in spec.common.blobs]
-    if shapes and (reason := misfit(spec, shapes, wanted)):
+    if shapes and (reason := misfit(shapes, wanted, spec.common.strict_dim)):
         raise spec.error(f"the text {reason}")
     contents = [blob.double_data or blob.data for blob in spec.common.blobs]
     for shape, values in zip(shapes, contents, strict=True):
         if len(values) != math.prod(shape):
             raise spec.error(f"a blob of shape {shape} holds {len(values)} values")
     return [copying(values) for values in contents]
-
-
-def filled(shape: Shape, fill: Filler, dtype: torch.dtype, device: torch.device) -> Tensor:
-    blob = torch.empty(shape, dtype=wide(dtype), device=device)
-    fill(blob)
-    return blob.to(dtype)

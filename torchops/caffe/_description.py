@@ -4,41 +4,22 @@ from collections.abc import Mapping, Sequence
 from itertools import zip_longest
 from typing import NamedTuple
 
-from torchops.caffe import _registry
+from torchops.caffe import _cutting, _fields, _registry
 from torchops.caffe._errors import CaffeError, Shape, brief, oversize
-from torchops.caffe._fields import (
-    Options,
-    Rule,
-    block,
-    count,
-    fields_of,
-    flag,
-    ignored,
-    integer,
-    read,
-    repeated,
-    shape,
-    string,
-    suggestion,
-)
+from torchops.caffe._fields import Options, fields_of, ignored, read, repeated, suggestion, table
 from torchops.caffe._layers.sources import Input
 from torchops.caffe._spec import PHASE, LayerSpec, NetState
 from torchops.caffe._text import Message
 
-_NET_FIELDS = {
-    "name": string(""),
-    "input": repeated(string()),
-    "input_shape": repeated(shape()),
-    "input_dim": repeated(count()),
-    "force_backward": flag(False),
-    "state": block({"phase": PHASE, "level": integer(0), "stage": repeated(string())}),
-    **dict.fromkeys(("layer", "layers"), repeated(Rule(fields_of))),
-    **ignored(
-        """debug_info engine mem_param default_forward_type default_backward_type
-        default_forward_math default_backward_math default_conv_algos_override
-        default_cudnn_math_override global_grad_scale global_grad_scale_adaptive reduce_buckets"""
-    ),
-}
+_NET_FIELDS = table(
+    _fields.each("layer layers", repeated(_fields.Rule(fields_of))),
+    ignored("debug_info mem_param global_grad_scale global_grad_scale_adaptive reduce_buckets"),
+    ignored("default_forward_type default_backward_type default_conv_algos_override"),
+    ignored("default_forward_math default_backward_math default_cudnn_math_override"),
+    table(name="", force_backward=False, input=repeated(_fields.string())),
+    table(input_shape=repeated(_fields.shape()), input_dim=repeated(_fields.count())),
+    state=_fields.block(table(phase=PHASE, level=0, stage=repeated(_fields.string()))),
+)
 # Their second top is one label for each item.
 _LABELLED = ("data", "imagedata", "windowdata")
 
@@ -46,8 +27,11 @@ _LABELLED = ("data", "imagedata", "windowdata")
 class Description(NamedTuple):
     name: str
     input_shapes: dict[str, Shape]
-    # Those that compute something, in order.
+    # Those that compute something, in order; and those of them that the outputs need.
+    all_layers: list[LayerSpec]
     layers: list[LayerSpec]
+    # By their first top.
+    data_layers: dict[str, LayerSpec]
 
 
 def describe(
@@ -57,6 +41,7 @@ def describe(
     stages: Sequence[str],
     level: int | None,
     given: Mapping[str, Shape],
+    outputs: Sequence[str] = (),
 ) -> Description:
     if any(field.name in ("net", "train_net", "base_lr") for field in message):
         raise CaffeError(f"{source}: this describes a solver; load the net's file that it names")
@@ -70,40 +55,44 @@ def describe(
     included = [spec for spec in every if spec.is_included(state)]
     if net.force_backward:  # in Caffe it overrides propagate_down
         included = [spec.edited(without="propagate_down") for spec in included]
-    unknown = [
-        spec
-        for spec in included
-        if not (_registry.built_in_name(spec) or _registry.factory_for(spec))
-        and not _registry.reads_data(spec)
-    ]
-    if unknown:
-        raise _registry.unknown_types(unknown)
-
-    inputs = _legacy_inputs(net, source)
-    layers = []
+    inputs, computing = _legacy_inputs(net, source), []
+    data_layers: dict[str, LayerSpec] = {}
     for spec in included:
-        declared = _declared_inputs(spec, given)
-        if declared is None:
-            layers.append(spec)
+        if (declared := _declared_inputs(spec, given)) is None:
+            computing.append(spec)
             continue
         for name, input_shape in zip(spec.tops, declared, strict=True):
             if name in inputs:
                 raise spec.error(f"its top {name!r} is already an input")
             inputs[name] = input_shape
-    inputs |= _given_inputs(given, inputs, layers, every)
+        if _registry.type_name(spec).lower().endswith("data") or spec.has("transform_param"):
+            data_layers |= dict.fromkeys(spec.tops[:1], spec)
+
+    layers, needed = _cutting.needed_for(outputs, computing, inputs)
+    _refuse_unknown(layers)
+    inputs |= _given_inputs(given, inputs, computing, every)
+    inputs = {name: shape for name, shape in inputs.items() if not outputs or name in needed}
     _check_wiring(list(inputs), layers, every, state)
-    return Description(net.name, _checked_inputs(inputs, source), layers)
+    data_layers = {top: spec for top, spec in data_layers.items() if top in inputs}
+    return Description(net.name, _checked_inputs(inputs, source), computing, layers, data_layers)
+
+
+def _refuse_unknown(layers: Sequence[LayerSpec]) -> None:
+    if unknown := [s for s in layers if not (_registry.built_in(s) or _registry.factory_for(s))]:
+        last = _cutting.last_blobs_without(set(unknown), layers)
+        advice = f", or stop short of that with outputs={last}" if last else ""
+        if sources := [top for spec in unknown if not spec.bottoms for top in spec.tops]:
+            advice += f", or make inputs of {sources} with input_shapes"
+        raise _registry.unknown_types(unknown, advice)
 
 
 def _legacy_inputs(net: Options, source: str) -> dict[str, Shape | None]:
     if net.input_dim and net.input_shape:
         raise CaffeError(f"{source}: the net has both input_dim and input_shape")
-    if len(net.input_dim) not in (0, 4 * len(net.input)):
-        cause = f"{len(net.input)} input(s) need 4 input_dim each, got {len(net.input_dim)}"
-        raise CaffeError(f"{source}: {cause}")
-    if len(net.input_shape) not in (0, len(net.input)):
-        cause = f"{len(net.input)} input(s) need an input_shape each, got {len(net.input_shape)}"
-        raise CaffeError(f"{source}: {cause}")
+    for name, each in (("input_dim", 4), ("input_shape", 1)):
+        if (got := len(getattr(net, name))) not in (0, each * len(net.input)):
+            cause = f"{len(net.input)} input(s) need {each} {name} each, got {got}"
+            raise CaffeError(f"{source}: {cause}")
     if len(set(net.input)) < len(net.input):
         raise CaffeError(f"{source}: an input is declared twice in {net.input}")
     by_fours = [tuple(net.input_dim[i : i + 4]) for i in range(0, len(net.input_dim), 4)]
@@ -121,8 +110,7 @@ def _declared_inputs(spec: LayerSpec, given: Mapping[str, Shape]) -> Sequence[Sh
         if has_labels and spec.tops[0] in given:
             unknown[1] = given[spec.tops[0]][:1]
         return unknown
-    is_replaced = not spec.bottoms and any(top in given for top in spec.tops)
-    return unknown if is_replaced else None
+    return unknown if not spec.bottoms and any(top in given for top in spec.tops) else None
 
 
 def _given_inputs(
@@ -160,9 +148,8 @@ def _check_wiring(
     for index, spec in enumerate(layers):
         for name in spec.bottoms:
             if name not in makers:
-                reason = _why_missing(name, layers[index:], every, state) or suggestion(
-                    name, makers
-                )
+                reason = _why_missing(name, layers[index:], every, state)
+                reason = reason or suggestion(name, makers)
                 raise spec.error(f"its bottom {name!r} is missing{reason}")
         bottoms = set(spec.bottoms)
         for name in spec.tops:

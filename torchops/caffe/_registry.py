@@ -8,6 +8,7 @@ from torch import nn
 from torchops.caffe._errors import CaffeError, Shape
 from torchops.caffe._fields import suggestion
 from torchops.caffe._layers.base import BUILT_IN, Layer
+from torchops.caffe._layers.regions import PYTHON_LAYERS
 from torchops.caffe._spec import LayerSpec
 
 Factory = Callable[[Mapping[str, Any], list[Shape]], nn.Module]
@@ -58,11 +59,8 @@ def _folded(name: str) -> str:
 
 
 def _look_up(spec: LayerSpec, known: Mapping[str, Any]) -> str | None:
-    if spec.type in known:
-        return spec.type
-    if not spec.type_is_enum:
-        return None
-    return next((name for name in known if _folded(name) == _folded(spec.type)), None)
+    alike = (name for name in known if spec.type_is_enum and _folded(name) == _folded(spec.type))
+    return spec.type if spec.type in known else next(alike, None)
 
 
 def _python_names(spec: LayerSpec) -> list[str]:
@@ -77,22 +75,28 @@ def factory_for(spec: LayerSpec) -> Factory | None:
     return next((_FACTORIES[name] for name in names if name in _FACTORIES), None)
 
 
-def built_in_name(spec: LayerSpec) -> str | None:
-    return _look_up(spec, BUILT_IN)
+def type_name(spec: LayerSpec) -> str:
+    """In today's spelling, if it is built in."""
+    return _look_up(spec, BUILT_IN) or spec.type
+
+
+def built_in(spec: LayerSpec) -> type[Layer] | None:
+    python = _python_names(spec)
+    return PYTHON_LAYERS.get(python[0]) if python else BUILT_IN.get(type_name(spec))
 
 
 def built_in_for(spec: LayerSpec) -> type[Layer] | None:
     """None also where a factory has replaced it."""
-    return None if factory_for(spec) else BUILT_IN.get(built_in_name(spec) or "")
+    return None if factory_for(spec) else built_in(spec)
 
 
 def reads_data(spec: LayerSpec) -> bool:
     """Whether it is a data layer, of Caffe or a fork, that no code serves."""
     is_source = _folded(spec.type).endswith("data") and not spec.bottoms
-    return is_source and not factory_for(spec) and not built_in_name(spec)
+    return is_source and not factory_for(spec) and not built_in(spec)
 
 
-def unknown_types(specs: Sequence[LayerSpec]) -> CaffeError:
+def unknown_types(specs: Sequence[LayerSpec], advice: str = "") -> CaffeError:
     by_type: dict[str, list[LayerSpec]] = {}
     for spec in specs:
         by_type.setdefault(" ".join([spec.type, *_python_names(spec)[:1]]), []).append(spec)
@@ -100,8 +104,9 @@ def unknown_types(specs: Sequence[LayerSpec]) -> CaffeError:
     for name, (first, *others) in by_type.items():
         more = f", and {len(others)} more" if others else ""
         listed.append(f"{name} (layer {first.name!r}, line {first.place.line}{more})")
-    hint = suggestion(specs[0].type, BUILT_IN, 0.8) if len(by_type) == 1 else ""
+    hint = suggestion(specs[0].type, BUILT_IN, 0.9) if len(by_type) == 1 else ""
     return specs[0].place.error(
         f"unknown layer type{'s' * (len(listed) > 1)}: {', '.join(listed)}. "
-        f"Supply {'each' if len(listed) > 1 else 'it'} with torchops.caffe.register_layer{hint}"
+        f"Supply {'each' if len(listed) > 1 else 'it'} with torchops.caffe.register_layer"
+        f"{advice}{hint}"
     )

@@ -1,6 +1,5 @@
 """Protobuf's text format, read into a plain tree without a schema, and written back."""
 
-import os
 import re
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
@@ -14,14 +13,15 @@ _TOKEN = re.compile(
        | (?P<newline>\r\n?|\n) [^\S\r\n]*
        | (?P<string>"[^"\\\r\n]*(?:\\[^\r\n][^"\\\r\n]*){{0,{MAX_TOKEN_BYTES}}}"
                    |'[^'\\\r\n]*(?:\\[^\r\n][^'\\\r\n]*){{0,{MAX_TOKEN_BYTES}}}')
-       | (?P<word>(?:[\w.+-]+|\$\{{\w+\}}){{1,{MAX_TOKEN_BYTES}}})
+       | (?P<word>(?:[\w.+-]+|\$\{{\w+\}}|\$\w+(?:\$(?![\w{{]))?){{1,{MAX_TOKEN_BYTES}}})
        | (?P<mark>[{{}}<>\[\]:;,])
        | (?P<unclosed>["'][^\r\n]*)
        | (?P<stray>.)""",
     re.VERBOSE,
 )
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
-_PLACEHOLDER = re.compile(r"\$\{(\w+)\}")
+# ${NAME}, or FlowNet's $NAME and $NAME$.
+_PLACEHOLDER = re.compile(r"\$(\{)?(\w+)(?(1)\}|(?:\$(?![\w{]))?)")
 _ESCAPE = re.compile(
     rb"""\\( [0-7]{1,3} | [xX][0-9a-fA-F]{1,2}
            | (?:u[dD][89abAB][0-9a-fA-F]{2}\\)? u[0-9a-fA-F]{4} | . )""",
@@ -65,12 +65,20 @@ class _Token(NamedTuple):
     place: Place
 
 
-def read_text(path: str | os.PathLike[str]) -> str:
+class FileText(str):
+    """A text that knows its file, for errors and for the files that it names."""
+
+    path: str
+
+
+def read_text(path: str) -> FileText:
     with open(path, "rb") as file:
         content = file.read(MAX_TEXT_BYTES + 1)
     if len(content) > MAX_TEXT_BYTES:
         raise CaffeError(f"{path}: a prototxt is limited to {MAX_TEXT_BYTES >> 20} MiB")
-    return _names.decode(content)
+    text = FileText(_names.decode(content))
+    text.path = path
+    return text
 
 
 def parse(text: str, source: str, variables: Mapping[str, object] | None = None) -> Message:
@@ -85,7 +93,7 @@ def parse(text: str, source: str, variables: Mapping[str, object] | None = None)
 
 def _tokens(text: str, source: str, variables: Mapping[str, object]) -> Iterator[_Token]:
     def fill(token: str) -> str:
-        return _PLACEHOLDER.sub(lambda found: str(variables.get(found[1], found[0])), token)
+        return _PLACEHOLDER.sub(lambda found: str(variables.get(found[2], found[0])), token)
 
     line, line_start = 1, 0
     unfilled: dict[str, Place] = {}
@@ -101,24 +109,21 @@ def _tokens(text: str, source: str, variables: Mapping[str, object]) -> Iterator
             yield _Token(token, token, place)
         elif kind == "string":
             # To Caffe a placeholder in quotes is ordinary text, so it may stay unfilled.
-            body = _unescape(token[1:-1], place)
-            yield _Token("string", fill(body) if "$" in body else body, place)
+            yield _Token("string", fill(_unescape(token[1:-1], place)), place)
         elif kind == "word":
             if len(token) > MAX_TOKEN_BYTES:
                 raise place.error(f"a word is {_TOO_LONG}")
-            if "$" in token:
-                for name in _PLACEHOLDER.findall(token):
-                    if name not in variables:
-                        unfilled.setdefault(name, place)
-                token = fill(token)
-            yield _Token("word", token, place)
+            for found in _PLACEHOLDER.finditer(token):
+                if found[2] not in variables:
+                    unfilled.setdefault(found[0], place)
+            yield _Token("word", fill(token), place)
         elif kind == "unclosed":
             cause = f"{_TOO_LONG}, or " * (len(token) > MAX_TOKEN_BYTES)
             raise place.error(f"the string is {cause}not closed on its line{_advice(token)}")
         else:
             raise place.error(f"unexpected character {token!r}{_advice(token)}")
     if unfilled:
-        names = ", ".join(f"${{{name}}}" for name in unfilled)
+        names = ", ".join(unfilled)
         raise next(iter(unfilled.values())).error(f"no value for {names}; pass it in variables")
     yield _Token("end", "", Place(source, line, len(text) - line_start + 1))
 
@@ -156,17 +161,14 @@ def _unescape(body: str, place: Place) -> str:
 
 class _Parser:
     def __init__(self, tokens: Iterator[_Token]) -> None:
-        self.tokens = tokens
-        self.next = next(tokens)
+        self.tokens, self.next = tokens, next(tokens)
 
     def take(self) -> _Token:
-        token = self.next
-        self.next = next(self.tokens, token)
+        token, self.next = self.next, next(self.tokens, self.next)
         return token
 
     def skip(self, *kinds: str) -> bool:
-        found = self.next.kind in kinds
-        if found:
+        if found := self.next.kind in kinds:
             self.take()
         return found
 

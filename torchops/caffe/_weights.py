@@ -14,6 +14,8 @@ from torchops.caffe._op import CaffeOp
 
 # A layer's key and the index of one of its blobs.
 Use = tuple[str, int]
+# By name, the blobs of each layer of that name, the last first.
+Stored = dict[str, list[list[StoredBlob]]]
 
 
 class Needs(NamedTuple):
@@ -36,7 +38,7 @@ def shared_blobs(ops: Mapping[str, CaffeOp], needs: Mapping[str, Needs]) -> list
             if shape != owned and not (reshapes and math.prod(shape) == math.prod(owned)):
                 cause = f"its blob {index} has shape {shape}, but param {name!r} of {owner._spec}"
                 raise spec.error(f"{cause} has {owned}")
-            if _keeps_statistics(ops[key]) != _keeps_statistics(owner):
+            if _is_statistic(ops[key], index) != _is_statistic(owner, uses[0][1]):
                 raise spec.error(f"cannot share param {name!r}, statistics in only one of its uses")
         for multiplier in ("lr_mult", "decay_mult"):
             values = {getattr(ops[key]._spec.param(i), multiplier) for key, i in uses} - {None}
@@ -45,8 +47,8 @@ def shared_blobs(ops: Mapping[str, CaffeOp], needs: Mapping[str, Needs]) -> list
     return [uses for uses in groups.values() if len(uses) > 1]
 
 
-def _keeps_statistics(op: CaffeOp) -> bool:
-    return op._layer is not None and op._layer.keeps_statistics
+def _is_statistic(op: CaffeOp, index: int) -> bool:
+    return op._layer is not None and op._layer.blob_names[index] in op._layer.statistics
 
 
 def holder(op: CaffeOp, index: int) -> tuple[nn.Module, str]:
@@ -93,9 +95,9 @@ def to_save(op: CaffeOp) -> Sequence[Tensor]:
     """The blobs that the next call would use."""
     if not op._is_built():
         raise ValueError(f"{op._spec} must be built before it is saved")
-    if op._layer is None:
-        return op.blobs
     blobs = op.blobs
+    if op._layer is None:
+        return blobs
     for index, name in enumerate(op._layer.blob_names):
         # A hook sets such an attribute before each call, so it misses any later step or load.
         if name in vars(op):
@@ -109,14 +111,18 @@ def to_save(op: CaffeOp) -> Sequence[Tensor]:
     return op._layer.saved_blobs(blobs)
 
 
-def _match(
-    ops: Mapping[str, CaffeOp], needs: Mapping[str, Needs], reader: Reader
-) -> dict[str, list[StoredBlob]]:
-    """Layers of one name take that name's stored layers in order."""
-    stored: dict[str, list[list[StoredBlob]]] = defaultdict(list)
+def stored_in(reader: Reader) -> Stored:
+    stored: Stored = defaultdict(list)
     for name, blobs in reversed(reader.layers()):
         if blobs:
             stored[name].append(blobs)
+    return stored
+
+
+def _match(
+    ops: Mapping[str, CaffeOp], needs: Mapping[str, Needs], reader: Reader, stored: Stored
+) -> dict[str, list[StoredBlob]]:
+    """Layers of one name take that name's stored layers in order."""
     weighted = {op._spec.name for key, op in ops.items() if needs[key].blobs}
     matched = {}
     for key, op in ops.items():
@@ -126,15 +132,16 @@ def _match(
         if not namesakes or (not wanted and spec.name in weighted):
             continue
         blobs = namesakes.pop()
-        if op._layer is None and len(blobs) == len(list(op.parameters())):
+        if op._layer is not None:
+            blobs = [blobs[i] for i in op._layer.stored_order([blob.shape for blob in blobs])]
+        elif len(blobs) == len(list(op.parameters())):
             wanted = wanted[: len(blobs)]  # a registered module's buffers may be its own affair
-        if reason := _blobs.misfit(spec, [blob.shape for blob in blobs], wanted):
+        is_strict = spec.common.strict_dim and (op._layer is None or op._layer.strict_dim)
+        if reason := _blobs.misfit([blob.shape for blob in blobs], wanted, is_strict):
             where = f"{spec.place.source}, line {spec.place.line}"
             raise CaffeError(f"{reader.source}: for {spec} ({where}) the file {reason}")
         matched[key] = blobs
-    unmatched = [
-        op._spec.name for key, op in ops.items() if needs[key].blobs and key not in matched
-    ]
+    unmatched = [ops[key]._spec.name for key in ops if needs[key].blobs and key not in matched]
     unused = [name for name in stored if stored[name]]
     _refuse_two_encodings(unmatched, unused, reader)
     if unmatched and not matched:
@@ -157,25 +164,19 @@ def _refuse_two_encodings(in_text: Sequence[str], in_file: Sequence[str], reader
             )
 
 
-def _read(reader: Reader, stored: StoredBlob, blob: Tensor) -> None:
-    target = blob.detach().contiguous()
-    reader.read_into(stored, target)
-    if not blob.is_contiguous():
-        blob.detach().copy_(target)
-
-
 def fill(
     ops: Mapping[str, CaffeOp],
     needs: Mapping[str, Needs],
     shared: Sequence[Sequence[Use]],
     reader: Reader | None,
+    stored: Stored,
 ) -> list[str]:
     """Builds the layers. Returns the names of those whose weights the file lacks."""
-    matched = {} if reader is None else _match(ops, needs, reader)
+    matched = {} if reader is None else _match(ops, needs, reader, stored)
     for key, op in ops.items():
         # A layer that the file covers skips its fillers, which cost more than reading does.
         unfilled = [lambda blob: None] * len(matched.get(key, ()))
-        op._build(needs[key].bottoms, op._template, unfilled)
+        op._build(needs[key].bottoms, fillers=unfilled)
     covered = {(key, index) for key, blobs in matched.items() for index in range(len(blobs))}
     for uses in shared:
         _share(ops, uses)
@@ -184,9 +185,10 @@ def fill(
     if reader is None:
         return []
     for key, blobs in matched.items():
-        for stored, blob in zip(blobs, ops[key].blobs, strict=False):
-            _read(reader, stored, blob)
-
+        for source, blob in zip(blobs, ops[key].blobs, strict=False):
+            reader.read_into(source, target := blob.detach().contiguous())
+            if not blob.is_contiguous():
+                blob.detach().copy_(target)
     return [
         op._spec.name
         for key, op in ops.items()

@@ -1,7 +1,5 @@
 """SSD's PriorBox and DetectionOutput (Liu et al., 2016)."""
 
-# ruff: noqa: RUF012
-
 import math
 from typing import Any, NamedTuple
 
@@ -9,37 +7,30 @@ import torch
 from torch import Tensor
 
 from torchops._harness import Operator
-from torchops.caffe._errors import Shape
-from torchops.caffe._fields import block, enum, flag, ignored, integer, positive, real, repeated
-from torchops.caffe._layers.base import Layer, Shapes, Tensors, as_floats, built_in, wide, widened
+from torchops.caffe._fields import block, each, enum, ignored, positive, real, repeated, table
+from torchops.caffe._layers.base import Layer, Shape, Shapes, Tensors
+from torchops.caffe._layers.dtypes import as_floats, wide, widened
 
-_MAX_BOXES_A_CELL = 1024
+MAX_BOXES_A_CELL = 1024
 
 
-@built_in("PriorBox")
-class PriorBox(Layer):
+class PriorBox(Layer, bottoms=2, required="min_size"):
     """Its bottoms are a feature map and the image, of which it reads only the sizes."""
 
-    blocks = {
-        "prior_box_param": {
-            **dict.fromkeys(("min_size", "max_size", "aspect_ratio", "variance"), repeated(real())),
-            "flip": flag(True),
-            "clip": flag(False),
-            **dict.fromkeys(("img_size", "img_h", "img_w"), positive()),
-            **dict.fromkeys(("step", "step_h", "step_w"), real()),
-            "offset": real(0.5),
-        }
-    }
-    bottom_counts = (2, 2)
+    prior_box_param = table(
+        each("min_size max_size aspect_ratio variance", repeated(real())),
+        each("img_size img_h img_w", positive()),
+        each("step step_h step_w", real()),
+        table(flip=True, clip=False, offset=0.5),
+    )
 
     def setup(self) -> None:
         options = self.options
-        self.required("min_size")
         for name in ("min_size", "max_size", "aspect_ratio", "variance"):
             usable = all(0 < value < math.inf for value in getattr(options, name))
             self.require(usable, f"{name} must be positive")
         most = len(options.min_size) * (2 + 2 * len(options.aspect_ratio))
-        self.require(most <= _MAX_BOXES_A_CELL, f"is limited to {_MAX_BOXES_A_CELL} boxes a cell")
+        self.require(most <= MAX_BOXES_A_CELL, f"is limited to {MAX_BOXES_A_CELL} boxes a cell")
         self.require(len(options.variance) in (0, 1, 4), "takes 1 or 4 values of variance")
         paired = len(options.max_size) in (0, len(options.min_size))
         paired = paired and all(map(float.__lt__, options.min_size, options.max_size))
@@ -82,31 +73,19 @@ class PriorBox(Layer):
         return [torch.stack([boxes, variances]).reshape(1, 2, -1).to(features.dtype)]
 
 
-@built_in("DetectionOutput")
-class DetectionOutput(Layer):
-    """Its bottoms are the boxes' offsets, the classes' scores, and the priors."""
+class DetectionOutput(Layer, required="num_classes"):
+    """Its bottoms are the boxes' offsets, the classes' scores, and the priors. OpenCV has clip."""
 
-    blocks = {
-        "detection_output_param": {
-            "num_classes": positive(),
-            "share_location": flag(True),
-            "background_label_id": integer(0),
-            "nms_param": block(
-                {"nms_threshold": real(0.3), "top_k": integer(-1), "eta": real(1.0)}
-            ),
-            "code_type": enum("CORNER CENTER_SIZE CORNER_SIZE", "CORNER", first=1),
-            "variance_encoded_in_target": flag(False),
-            "keep_top_k": integer(-1),
-            "confidence_threshold": real(-math.inf),
-            "clip": flag(False),  # OpenCV's, which its face detector uses
-            **ignored("save_output_param visualize visualize_threshold save_file"),
-        }
-    }
+    detection_output_param = table(
+        ignored("save_output_param visualize visualize_threshold save_file"),
+        table(num_classes=positive(), share_location=True, background_label_id=0, keep_top_k=-1),
+        table(variance_encoded_in_target=False, confidence_threshold=-math.inf, clip=False),
+        nms_param=block(table(nms_threshold=0.3, top_k=-1, eta=1.0)),
+        code_type=enum("CORNER CENTER_SIZE CORNER_SIZE", "CORNER", first=1),
+    )
     bottom_counts = (3, 4)  # a fourth is the image to draw on
-    shapes_follow_values = True
 
     def setup(self) -> None:
-        self.required("num_classes")
         nms = self.options.nms_param
         self.require(nms.nms_threshold >= 0, "nms_threshold must not be negative")
         self.require(0 < nms.eta <= 1, "eta must be above 0 and at most 1")
@@ -119,6 +98,9 @@ class DetectionOutput(Layer):
         fits = fits and math.prod(priors[3:]) == 1
         self.require(fits, f"needs priors of shape (1, 2, 4 * boxes), got {priors}")
         boxes = offsets[0] * priors[2] // 4
+        if 0 < 2 * boxes * self.box_sets * 4 == math.prod(offsets):
+            cause = f"its offsets are for twice its {priors[2] // 4} priors. TextBoxes' fork makes"
+            raise self.spec.error(f"{cause} that many; supply its PriorBox with register_layer")
         self.require_count("offsets", offsets, boxes * self.box_sets * 4)
         self.require_count("scores", scores, boxes * self.options.num_classes)
         return [(1, 1, 1, 7)]  # Caffe's stand-in until it has run
@@ -143,16 +125,11 @@ class DetectionOutput(Layer):
         priors, variances = priors[0].reshape(2, -1, 1, 4).unbind()
         grid = offsets.shape[0], priors.shape[0]
         boxes = self.decoded(offsets.reshape(*grid, self.box_sets, 4), priors, variances)
-        rows = _detections(
-            boxes.clamp(0, 1) if options.clip else boxes,
-            scores.reshape(*grid, options.num_classes),
-            options.background_label_id,
-            options.confidence_threshold,
-            nms.top_k,
-            nms.nms_threshold,
-            nms.eta,
-            options.keep_top_k,
-        )
+        boxes = boxes.clamp(0, 1) if options.clip else boxes
+        scores = scores.reshape(*grid, options.num_classes)
+        eligible = options.background_label_id, options.confidence_threshold
+        suppression = nms.top_k, nms.nms_threshold, nms.eta, options.keep_top_k
+        rows = detections(boxes, scores, *eligible, *suppression)
         return [as_floats(rows[None, None], max(grid[0], options.num_classes), bottoms[0].dtype)]
 
 
@@ -195,9 +172,7 @@ def _detect(inputs: "Detections.Inputs") -> Tensor:
         scores, order = scores.sort(dim=1, descending=True, stable=True)
         best = slice(width if top_k < 0 else min(width, top_k))
         scores, order = scores[:, best], order[:, best]
-        image, label = (
-            index[:, None].expand_as(order) for index in (groups // classes, labels[groups])
-        )
+        image, label = (n[:, None].expand_as(order) for n in (groups // classes, labels[groups]))
         candidates = boxes.expand(-1, -1, classes, -1)[image, order, label]
         kept = _survivors(candidates, scores > -math.inf, threshold, eta, keep_top_k)
         heads = [column[kept].to(boxes.dtype) for column in (image, label, scores)]
@@ -229,11 +204,10 @@ class Detections(Operator):
         eta: float
         keep_top_k: int
 
-    def reference(self, inputs: Inputs) -> Tensor:
-        return _detect(inputs)
+    reference = staticmethod(_detect)
 
     def shapes(self, inputs: Inputs) -> Tensor:
         return inputs.boxes.new_empty(torch.library.get_ctx().new_dynamic_size(), 7)
 
 
-_detections = Detections()
+detections = Detections()

@@ -1,9 +1,5 @@
-"""Pooling and SPP, with Caffe's sizes and divisors, and DeepLab's Interp."""
+"""Pooling and SPP, with Caffe's sizes and divisors."""
 
-# ruff: noqa: RUF012
-
-import functools
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,23 +8,14 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from torchops._harness import modes
-from torchops.caffe._errors import Shape
-from torchops.caffe._fields import ENGINE, count, enum, flag, integer, positive
+from torchops.caffe._fields import count, each, enum, flag, positive, table
 from torchops.caffe._layers import sparse_windows
-from torchops.caffe._layers.base import (
-    Layer,
-    Shapes,
-    Tensors,
-    Window,
-    as_floats,
-    built_in,
-    widened,
-)
+from torchops.caffe._layers.base import Layer, Shape, Shapes, Tensors, Window
+from torchops.caffe._layers.convolution import SHAPES
+from torchops.caffe._layers.dtypes import as_floats, widened
 
 _METHOD = enum("MAX AVE STOCHASTIC", "MAX")
 _MAX_PYRAMID_HEIGHT = 16
-_MAX_SLICES = 4
-_MIN_SLICED_VALUES = 8192  # below this, the calls cost more than they save
 
 
 class Pool(NamedTuple):
@@ -38,14 +25,15 @@ class Pool(NamedTuple):
     pad: Shape
     ceil: bool = True
 
+    def by_axis(self) -> list[tuple[int, int, int]]:
+        return list(zip(self.kernel, self.stride, self.pad, strict=True))
+
     def sizes(self, bottom: Sequence[Any]) -> list[int]:
         """Under `torch.jit.trace` a size is a tensor."""
         sizes = []
-        for size, kernel, stride, pad in zip(
-            bottom, self.kernel, self.stride, self.pad, strict=True
-        ):
+        for size, (kernel, stride, pad) in zip(bottom, self.by_axis(), strict=True):
             steps = (size + 2 * pad - kernel + (stride - 1 if self.ceil else 0)) // stride
-            if self.pad[0] or self.pad[1]:  # only then must the last window start in the image
+            if any(self.pad):  # only then must the last window start in the image
                 smaller = torch.minimum if isinstance(size, Tensor) else torch.sym_min
                 steps = smaller(steps, (size + pad - 1) // stride)
             sizes.append(steps + 1)
@@ -57,7 +45,7 @@ class Pool(NamedTuple):
         Torch drops a last window that starts beyond the image. ONNX's runtimes differ on that, and
         on the divisor of a padded window that overhangs.
         """
-        for kernel, stride, pad in zip(self.kernel, self.stride, self.pad, strict=True):
+        for kernel, stride, pad in self.by_axis():
             if 2 * pad > kernel or (self.ceil and stride > kernel - (pad if exporting else 0)):
                 return False
             if exporting and self.ceil and self.method == "AVE" and any(self.pad) and stride > 1:
@@ -72,82 +60,43 @@ class Pool(NamedTuple):
             widths = [self.pad[axis], covered - self.pad[axis] - x.shape[2 + axis], *widths]
         return F.pad(x, widths, value=value)
 
-    def run(self, x: Tensor, training: bool) -> Tensor:
+    def run(self, x: Tensor, training: bool, with_mask: bool) -> Tensors:
+        """A mask holds each maximum's index in its plane, or -1 for an empty window."""
         method, kernel, stride, pad, ceil = self
-        if self.torch_agrees(modes.is_exported()):
-            if method == "MAX":
-                return F.max_pool2d(x, kernel, stride, pad, ceil_mode=ceil)
-            return F.avg_pool2d(x, kernel, stride, pad, ceil, count_include_pad=any(pad))
-        if method == "MAX":
-            return F.max_pool2d(self.padded(x, torch.finfo(x.dtype).min), kernel, stride)
-        if method == "STOCHASTIC":
-            windows = self.padded(x, 0.0).unfold(2, kernel[0], stride[0])
-            return _stochastic(windows.unfold(3, kernel[1], stride[1]).flatten(4), training)
-        # The divisor counts the stated padding, but not what rounding up adds beyond it.
-        counted = F.pad(torch.ones_like(x[:1, :1]), [pad[1], pad[1], pad[0], pad[0]], value=1.0)
-        covered = self.padded(x, 0.0)
-        beyond = [0, covered.shape[3] - counted.shape[3], 0, covered.shape[2] - counted.shape[2]]
-        share = F.avg_pool2d(F.pad(counted, beyond), kernel, stride)
-        return F.avg_pool2d(covered, kernel, stride) / share.masked_fill(share == 0, 1)
-
-    def max_by_slices(self, x: Tensor) -> Tensor:
-        """Over rows, then columns. Torch's CPU kernel is scalar, and always finds indices too."""
-        (rows, columns), (down, across) = self.kernel, self.stride
-        height, width = x.shape[2:]
-        if any(self.pad) or (height - rows) % down or (width - columns) % across:
-            x = self.padded(x, -math.inf)
-        x = functools.reduce(torch.maximum, x.unfold(2, rows, down).unbind(4))
-        return functools.reduce(torch.maximum, x.unfold(3, columns, across).unbind(4))
-
-    def max_with_mask(self, x: Tensor) -> Tensors:
-        """The mask holds each maximum's index in its plane, or -1 for an empty window."""
-        height, width = x.shape[2:]
-        covered = self.padded(x, torch.finfo(x.dtype).min)
-        top, places = F.max_pool2d(covered, self.kernel, self.stride, return_indices=True)
-        rows = places // covered.shape[3] - self.pad[0]
-        columns = places % covered.shape[3] - self.pad[1]
-        inside = (rows >= 0) & (rows < height) & (columns >= 0) & (columns < width)
-        mask = torch.where(inside, rows * width + columns, -1)
-        return [top, as_floats(mask, height * width, x.dtype)]
+        # Torch's own pooling clips a long kernel, but steps through its pad.
+        if self.torch_agrees(modes.is_exported()) and max(pad) <= sparse_windows.SHORT_REACH:
+            if method == "AVE":
+                return [F.avg_pool2d(x, kernel, stride, pad, ceil, count_include_pad=any(pad))]
+            if with_mask:
+                return F.max_pool2d(x, kernel, stride, pad, 1, ceil, return_indices=True)
+            return [F.max_pool2d(x, kernel, stride, pad, 1, ceil)]
+        if method == "MAX" and not (with_mask or self.outreaches(x.shape[2:])):
+            return [F.max_pool2d(self.padded(x, torch.finfo(x.dtype).min), kernel, stride)]
+        return self.look_up(x, training)[: 1 + with_mask]
 
     def outreaches(self, sizes: Sequence[int]) -> bool:
-        if not sparse_windows.are_known(sizes):
-            return False
-        steps = zip(sizes, self.kernel, self.stride, strict=True)
-        return any(max(k, s) > max(size, sparse_windows.SHORT_REACH) for size, k, s in steps)
+        steps = zip(sizes, self.by_axis(), strict=True) if sparse_windows.are_known(sizes) else ()
+        return any(max(axis) > max(size, sparse_windows.SHORT_REACH) for size, axis in steps)
 
     def look_up(self, x: Tensor, training: bool) -> Tensors:
         """Without padding: within each row, then across the rows. MAX also gives its mask."""
         height, width = x.shape[2:]
-        steps = zip(
-            (height, width),
-            self.sizes((height, width)),
-            self.kernel,
-            self.stride,
-            self.pad,
-            strict=True,
-        )
-        rows, columns = (sparse_windows.clipped(x, *step) for step in steps)
+        steps = zip((height, width), self.sizes((height, width)), self.by_axis(), strict=True)
+        rows, columns = (sparse_windows.clipped(x, size, n, *axis) for size, n, axis in steps)
         if self.method == "STOCHASTIC":
             windows = rows.of(columns.of(x, 0.0).movedim(2, 4), 0.0)
             return [_stochastic(windows.permute(0, 1, 4, 2, 5, 3).flatten(4), training)]
         if self.method == "AVE":
-            sums = rows.of(columns.of(widened(x), 0.0).sum(4).mT, 0.0).sum(4).mT
+            sums = rows.of(columns.of(widened(x), 0.0).sum(4).transpose(2, 3), 0.0).sum(4)
             areas = rows.lengths.clamp(min=1)[:, None] * columns.lengths.clamp(min=1)
-            return [(sums / areas).to(x.dtype).contiguous()]
+            return [(sums.transpose(2, 3) / areas).to(x.dtype).contiguous()]
         lowest = torch.finfo(x.dtype).min
         pixels = torch.arange(height * width, device=x.device).view(height, width).expand_as(x)
         for axis in (columns, rows):
             x, best = axis.of(x, lowest).max(4, keepdim=True)
-            x, pixels = x[..., 0].mT, axis.of(pixels, -1).gather(4, best)[..., 0].mT
-        return [x.contiguous(), as_floats(pixels.contiguous(), height * width, x.dtype)]
-
-
-def _suits_slices(x: Tensor) -> bool:
-    """Their gradient would be shared among ties, and torch is quick on channels_last."""
-    if not (x.is_cpu and modes.has_plain_sizes(x)) or modes.needs_gradient(x):
-        return False
-    return x.numel() >= _MIN_SLICED_VALUES and x.is_contiguous()
+            pixels = axis.of(pixels, -1).gather(4, best)
+            x, pixels = x[..., 0].transpose(2, 3), pixels[..., 0].transpose(2, 3)
+        return [x.contiguous(), pixels.contiguous()]
 
 
 def _stochastic(windows: Tensor, training: bool) -> Tensor:
@@ -163,27 +112,21 @@ def _stochastic(windows: Tensor, training: bool) -> Tensor:
 
 def _global_pool(x: Tensor, method: str, training: bool) -> Tensor:
     """By reductions, as an exported pooling's kernel could not follow the bottom's size."""
-    if method == "AVE":
-        return x.mean((2, 3), keepdim=True)
-    if method == "MAX":  # unlike amax, max gives a tie's whole gradient to the first
-        return x.flatten(2).max(2).values[..., None, None]
-    return _stochastic(x.flatten(2), training)[..., None, None]
+    values = x.flatten(2)
+    if method == "STOCHASTIC":
+        top = _stochastic(values, training)
+    else:  # unlike amax, max gives a tie's whole gradient to the first
+        top = values.mean(2) if method == "AVE" else values.max(2).values
+    return top[(..., *[None] * (x.dim() - 2))]
 
 
-@built_in("Pooling")
 class Pooling(Layer):
-    blocks = {
-        "pooling_param": {
-            "pool": _METHOD,
-            **dict.fromkeys(("kernel_size", "kernel_h", "kernel_w"), positive()),
-            **dict.fromkeys(("stride", "stride_h", "stride_w"), positive()),
-            **dict.fromkeys(("pad", "pad_h", "pad_w"), count()),
-            "global_pooling": flag(False),
-            "round_mode": enum("CEIL FLOOR"),
-            "ceil_mode": flag(),  # the DenseNet fork's name for it
-            **ENGINE,
-        }
-    }
+    pooling_param = table(
+        each("kernel_size kernel_h kernel_w stride stride_h stride_w", positive()),
+        each("pad pad_h pad_w", count()),
+        table(pool=_METHOD, global_pooling=False, round_mode=enum("CEIL FLOOR")),
+        ceil_mode=flag(),  # the DenseNet fork's name for it
+    )
 
     def setup(self) -> None:
         options = self.options
@@ -191,9 +134,7 @@ class Pooling(Layer):
         stride, pad = self.pair("stride", "stride") or (1, 1), self.pair("pad", "pad") or (0, 0)
         if options.global_pooling:
             self.require(not any(kernel), "global_pooling takes no kernel size")
-            self.require(
-                stride == (1, 1) and pad == (0, 0), "global_pooling takes no stride or pad"
-            )
+            self.require(stride + pad == (1, 1, 0, 0), "global_pooling takes no stride or pad")
         else:
             self.require(all(kernel), "needs kernel_size, or kernel_h and kernel_w")
             self.require(pad[0] < kernel[0] and pad[1] < kernel[1], "pad must be below the kernel")
@@ -202,12 +143,7 @@ class Pooling(Layer):
         self.require(not both, "has both round_mode and ceil_mode")
         ceil = options.round_mode != "FLOOR" and options.ceil_mode is not False
         self.pool = Pool(options.pool, kernel, stride, pad, ceil)
-        self.is_native = self.pool.method == "MAX" and self.pool.torch_agrees(exporting=True)
-        self.has_few_slices = 1 < min(kernel) <= max(kernel) <= _MAX_SLICES
         self.top_counts = (1, 2 if options.pool == "MAX" else 1)
-        # Torch's own pooling clips a long kernel, but steps through its pad.
-        is_clipped = self.num_tops == 1 and self.pool.torch_agrees(exporting=True)
-        self.reaches_far = max(pad if is_clipped else kernel + stride) > sparse_windows.SHORT_REACH
 
     def top_shapes(self, shapes: Shapes) -> list[Shape]:
         shape = shapes[0]
@@ -218,42 +154,60 @@ class Pooling(Layer):
         return [(*shape[:2], *sizes)] * self.num_tops
 
     def forward(self, bottoms: Tensors, blobs: Tensors, training: bool) -> Tensors:
-        x, (method, kernel, stride, pad, ceil) = bottoms[0], self.pool
-        if self.options.global_pooling:
-            if self.num_tops == 2:
-                top, mask = (result[..., None, None] for result in x.flatten(2).max(2))
-                return [top, as_floats(mask, x.shape[2] * x.shape[3], x.dtype)]
-            return [_global_pool(x, method, training)]
-        if self.reaches_far and self.pool.outreaches(x.shape[2:]):
-            return self.pool.look_up(x, training)[: self.num_tops]
-        if self.num_tops == 2:
-            return self.pool.max_with_mask(x)
-        if self.is_native:
-            if self.has_few_slices and _suits_slices(x):
-                return [self.pool.max_by_slices(x)]
-            return [torch.max_pool2d(x, kernel, stride, pad, 1, ceil)]
-        return [self.pool.run(x, training)]
+        x = bottoms[0]
+        if not self.options.global_pooling:
+            top, *masks = self.pool.run(x, training, self.num_tops == 2)
+        elif self.num_tops == 2:
+            top, *masks = (result[..., None, None] for result in x.flatten(2).max(2))
+        else:
+            return [_global_pool(x, self.pool.method, training)]
+        return [top, *[as_floats(mask, x.shape[2] * x.shape[3], x.dtype) for mask in masks]]
 
     def windows(self) -> Sequence[Window] | None:
-        if self.options.global_pooling:
-            return None
-        steps = zip(self.pool.stride, self.pool.kernel, self.pool.pad, strict=True)
-        return [Window(stride, (kernel - 1) / 2 - pad) for stride, kernel, pad in steps]
+        windows = [Window(s, (kernel - 1) / 2 - pad) for kernel, s, pad in self.pool.by_axis()]
+        return None if self.options.global_pooling else windows
 
 
-@built_in("SPP")
-class SPP(Layer):
-    blocks = {"spp_param": {"pyramid_height": positive(), "pool": _METHOD, **ENGINE}}
+class NdPooling(Layer, required="kernel_shape"):
+    """video-caffe's, over up to three axes. Its sizes round up, as Pooling's do."""
+
+    pooling_param = table(SHAPES, pool=enum("MAX AVE", "MAX"), global_pooling=False)
 
     def setup(self) -> None:
-        self.required("pyramid_height")
-        low_enough = self.options.pyramid_height <= _MAX_PYRAMID_HEIGHT
-        self.require(low_enough, f"pyramid_height is limited to {_MAX_PYRAMID_HEIGHT}")
+        options, axes = self.options, len(self.options.kernel_shape)
+        stride, pad = options.stride_shape or (1,) * axes, options.pad_shape or (0,) * axes
+        self.pool = Pool(options.pool, options.kernel_shape, stride, pad)
+        self.require(len(stride) == len(pad) == axes in (1, 2, 3), "needs 1 to 3 axes alike")
+        self.require(all(p < k for k, _, p in self.pool.by_axis()), "pad must be below the kernel")
+
+    def top_shapes(self, shapes: Shapes) -> list[Shape]:
+        shape, pool, axes = shapes[0], self.pool, len(self.pool.kernel)
+        self.require_axes(shape, 2 + axes, 2 + axes)
+        sizes = [1] * axes if self.options.global_pooling else pool.sizes(shape[2:])
+        fits = min(*sizes, *shape[1:]) > 0 and not pool.outreaches(shape[2:])
+        self.require(fits, f"a bottom of shape {shape} is too small for its windows")
+        if pool.method == "AVE" and not self.options.global_pooling:
+            is_whole = sizes == pool._replace(ceil=False).sizes(shape[2:])
+            self.require(is_whole, f"a window overhangs {shape}, and cuDNN alone knew its average")
+        return [(*shape[:2], *sizes)]
+
+    def forward(self, bottoms: Tensors, blobs: Tensors, training: bool) -> Tensors:
+        x, (method, kernel, stride, _, _) = bottoms[0], self.pool
+        if self.options.global_pooling:
+            return [_global_pool(x, method, training)]
+        if method == "MAX":
+            pool = (F.max_pool1d, F.max_pool2d, F.max_pool3d)[len(kernel) - 1]
+            return [pool(self.pool.padded(x, torch.finfo(x.dtype).min), kernel, stride)]
+        average = (F.avg_pool1d, F.avg_pool2d, F.avg_pool3d)[len(kernel) - 1]
+        return [average(self.pool.padded(widened(x), 0.0), kernel, stride).to(x.dtype)]
+
+
+class SPP(Layer, required="pyramid_height"):
+    spp_param = table(pyramid_height=positive(most=_MAX_PYRAMID_HEIGHT), pool=_METHOD)
 
     def top_shapes(self, shapes: Shapes) -> list[Shape]:
         shape, height = shapes[0], self.options.pyramid_height
-        self.require_axes(shape, 4, 4)
-        self.require(min(shape[1:]) > 0, f"the bottom is empty: {shape}")
+        self.require_image(shape)
         cuts = [_cut(size, 1 << level) for size in shape[2:] for level in range(height)]
         fits = all(before < length for length, before, _ in cuts)
         self.require(fits, f"a bottom of shape {shape} is too small for the pyramid")
@@ -279,53 +233,3 @@ def _cut(size: int, bins: int) -> tuple[int, int, int]:
     length = (size + bins - 1) // bins
     spare = length * bins - size
     return length, (spare + 1) // 2, spare // 2
-
-
-@built_in("Interp")
-class Interp(Layer):
-    """Bilinear resizing that keeps the corners in place. A second bottom lends its size."""
-
-    blocks = {
-        "interp_param": {
-            **dict.fromkeys(("height", "width"), count(0)),
-            **dict.fromkeys(("zoom_factor", "shrink_factor"), positive()),
-            **dict.fromkeys(("pad_beg", "pad_end"), integer(0)),
-        }
-    }
-    bottom_counts = (1, 2)
-
-    def setup(self) -> None:
-        options = self.options
-        self.require(max(options.pad_beg, options.pad_end) <= 0, "pads must be 0 or negative")
-        factors = (options.zoom_factor is not None) + (options.shrink_factor is not None)
-        has_size = options.height > 0 and options.width > 0
-        if self.num_bottoms == 2:
-            self.require(not (factors or has_size), "takes a second bottom or a size, not both")
-        else:
-            self.require(factors or has_size, "needs height and width, or a factor")
-        # In DeepLab one factor overrides a size, but two do not.
-        self.uses_size = has_size and factors != 1
-
-    def sizes(self, shapes: Sequence[Sequence[int]]) -> list[int]:
-        options = self.options
-        if len(shapes) == 2:
-            return list(shapes[1][2:])
-        if self.uses_size:
-            return [options.height, options.width]
-        gaps = [size + options.pad_beg + options.pad_end - 1 for size in shapes[0][2:]]
-        return [n // (options.shrink_factor or 1) * (options.zoom_factor or 1) + 1 for n in gaps]
-
-    def top_shapes(self, shapes: Shapes) -> list[Shape]:
-        for shape in shapes:
-            self.require_axes(shape, 4, 4)
-            self.require(min(shape[1:]) > 0, f"a bottom is empty: {shape}")
-        left = min(shapes[0][2:]) + self.options.pad_beg + self.options.pad_end
-        self.require(left > 0, f"the pads leave nothing of a bottom of shape {shapes[0]}")
-        return [(*shapes[0][:2], *self.sizes(shapes))]
-
-    def forward(self, bottoms: Tensors, blobs: Tensors, training: bool) -> Tensors:
-        x, sizes = bottoms[0], self.sizes([bottom.shape for bottom in bottoms])
-        if self.options.pad_beg or self.options.pad_end:
-            kept = slice(-self.options.pad_beg, self.options.pad_end or None)
-            x = x[:, :, kept, kept]
-        return [F.interpolate(x, sizes, mode="bilinear", align_corners=True)]
