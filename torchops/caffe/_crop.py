@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from torchops.caffe._layers.base import Layer, Window
-from torchops.caffe._layers.meanfield import MultiStageMeanfield
 from torchops.caffe._layers.shaping import Crop
 from torchops.caffe._spec import LayerSpec
 from torchops.caffe._text import Field, Scalar
@@ -60,25 +59,21 @@ def _derived_offsets(
     return found
 
 
-def _refuse_two_meanings(specs: Sequence[LayerSpec], layers: Sequence[Layer | None]) -> None:
-    # Most registered layers leave pixels in place, so one on the way settles nothing.
-    derived = _derived_offsets(specs, layers, _Grid(None).windows)
-    if shifted := [(specs[index], xy) for index, xy in derived.items() if xy and any(xy)]:
-        cuts = ", ".join(f"{spec.name!r} at {xy}" for spec, xy in shifted)
-        raise shifted[0][0].error(
-            "without crop_param, mainline Caffe cuts at offset 0, but the forks of FCN, CRF-as-RNN "
-            f'and HED would cut {cuts}. Choose with crop="mainline" or crop="derived"'
-        )
-
-
 def resolve(
     specs: Sequence[LayerSpec], layers: Sequence[Layer | None], crop: str | None
 ) -> dict[int, LayerSpec]:
     """The layers that get an explicit `crop_param`, by index."""
     if crop == "mainline" or not any(isinstance(layer, Crop) for layer in layers):
         return {}
-    if crop is None and not any(isinstance(layer, MultiStageMeanfield) for layer in layers):
-        _refuse_two_meanings(specs, layers)
+    if crop is None:
+        # Most registered layers leave pixels in place, so one on the way settles nothing.
+        derived = _derived_offsets(specs, layers, _Grid(None).windows)
+        if shifted := [(specs[index], xy) for index, xy in derived.items() if xy and any(xy)]:
+            cuts = ", ".join(f"{spec.name!r} at {xy}" for spec, xy in shifted)
+            raise shifted[0][0].error(
+                "without crop_param, mainline Caffe cuts at offset 0, but the forks of FCN, "
+                f'CRF-as-RNN and HED would cut {cuts}. Choose crop="mainline" or crop="derived"'
+            )
         return {}
     edited = {}
     for index, offsets in _derived_offsets(specs, layers, None).items():

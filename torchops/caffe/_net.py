@@ -6,23 +6,25 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from torchops._checks import check_choice, check_integer, check_number, check_path, check_tensor
-from torchops._harness import modes
-from torchops.caffe import _binary, _blobs, _param_groups, _registry, _saving, _text, _weights
+from torchops.caffe import _binary, _blobs, _execute, _param_groups, _saving, _text, _weights
 from torchops.caffe._assembly import assemble
 from torchops.caffe._description import describe
 from torchops.caffe._errors import brief
-from torchops.caffe._execute import Tape, run_modules
 from torchops.caffe._graph import Graph
+from torchops.caffe._layers.dtypes import wide
 from torchops.caffe._layers.sources import DummyData
 from torchops.caffe._names import respellings
-from torchops.caffe._op import CaffeOp
+from torchops.caffe._op import BOTTOM_DTYPES, CaffeOp
+from torchops.caffe._registry import type_name
+from torchops.caffe._spec import read_layer
+from torchops.caffe._transform import transform
 
 Path = str | os.PathLike[str]
-
-_MAX_TAPES = 64
+Input = Tensor | None
 
 
 def load(
@@ -35,6 +37,7 @@ def load(
     input_shapes: Mapping[str, Sequence[int]] | None = None,
     stages: Sequence[str] = (),
     level: int | None = None,
+    outputs: Sequence[str] | None = None,
 ) -> "CaffeNet":
     """Reads a Caffe model, current or V1. Nothing in its files is ever executed.
 
@@ -46,9 +49,11 @@ def load(
         crop: what a Crop without ``crop_param`` means: ``"mainline"`` cuts at offset 0, and
             ``"derived"`` lines the pixels up, as the CRF-as-RNN and HED forks do. None is derived
             in a net with MultiStageMeanfield, and is refused in any other where the two differ.
-        variables: values for the text's ``${NAME}`` placeholders.
+        variables: values for the text's ``${NAME}`` and ``$NAME`` placeholders.
         input_shapes: shapes by blob name, for data layers, or in place of the declared ones.
         stages, level: the rest of the state that ``include`` and ``exclude`` rules test.
+        outputs: the blobs that a call returns. Only the layers and inputs that they need are
+            built, so the others may be of unknown types. None is the whole net.
 
     Returns:
         A :class:`CaffeNet` with all its blobs built.
@@ -73,10 +78,9 @@ def load(
     source = check_path("prototxt", prototxt)
     if "{" in source and not os.path.exists(source) and ("\n" in source or '"' in source):
         raise ValueError("prototxt must be a path, got a net's text; CaffeNet(text) takes that")
-    net = CaffeNet.__new__(CaffeNet)
-    text = _text.read_text(source)
-    net._read(text, source, caffemodel, phase, crop, variables, input_shapes, stages, level)
-    return net
+    options: dict[str, Any] = {"phase": phase, "crop": crop, "stages": stages, "level": level}
+    options |= {"variables": variables, "input_shapes": input_shapes, "outputs": outputs}
+    return CaffeNet(_text.read_text(source), caffemodel, **options)
 
 
 def _checked_mapping(name: str, value: Mapping[str, Any] | None) -> Mapping[str, Any]:
@@ -129,52 +133,38 @@ class CaffeNet(nn.Module):
         input_shapes: Mapping[str, Sequence[int]] | None = None,
         stages: Sequence[str] = (),
         level: int | None = None,
+        outputs: Sequence[str] | None = None,
     ) -> None:
         if not isinstance(prototxt, str):
             got = type(prototxt).__name__
             raise TypeError(f"prototxt must be a net's text, got {got}; load() takes a path")
-        if "{" not in prototxt and os.path.isfile(prototxt):
-            raise ValueError(
-                f"prototxt must be a net's text, got the path {prototxt!r}; use load()"
-            )
-        self._read(
-            prototxt, "<text>", caffemodel, phase, crop, variables, input_shapes, stages, level
-        )
-
-    def _read(
-        self,
-        text: str,
-        source: str,
-        caffemodel: Path | None,
-        phase: str,
-        crop: str | None,
-        variables: Mapping[str, object] | None,
-        input_shapes: Mapping[str, Sequence[int]] | None,
-        stages: Sequence[str],
-        level: int | None,
-    ) -> None:
+        is_read = isinstance(prototxt, _text.FileText)
+        source = getattr(prototxt, "path", "<text>")
+        if not is_read and "{" not in prototxt and os.path.isfile(prototxt):
+            raise ValueError(f"prototxt must be text, got the path {prototxt!r}; use load()")
         super().__init__()
         phase = phase.lower() if isinstance(phase, str) else phase
         check_choice("phase", phase, ("test", "train"))
-        if crop is not None:
-            check_choice("crop", crop, ("mainline", "derived"))
-        given = {
-            name: _blobs.checked_shape(f"input_shapes[{name!r}]", shape)
-            for name, shape in _checked_mapping("input_shapes", input_shapes).items()
-        }
+        check_choice("crop", "mainline" if crop is None else crop, ("mainline", "derived"))
+        shapes = _checked_mapping("input_shapes", input_shapes).items()
+        given = {key: _blobs.checked_shape(f"input_shapes[{key!r}]", dims) for key, dims in shapes}
         level = None if level is None else check_integer("level", level)
-        message = _text.parse(text, source, _checked_mapping("variables", variables))
-        description = describe(
-            message, source, phase, _checked_names("stages", stages), level, given
-        )
-        assembly = assemble(description, crop)
-        self._shared = _weights.shared_blobs(assembly.ops, assembly.needs)
+        message = _text.parse(prototxt, source, _checked_mapping("variables", variables))
+        stages = _checked_names("stages", stages)
+        wanted = () if outputs is None else _checked_names("outputs", outputs)
+        self._outputs = list(dict.fromkeys(wanted))
+        if outputs is not None and not self._outputs:
+            raise ValueError("outputs must name a blob, or be None for the whole net")
+        description = describe(message, source, phase, stages, level, given, self._outputs)
         with contextlib.ExitStack() as stack:
-            reader = None
+            reader, stored = None, {}
             if caffemodel is not None:
                 path = check_path("caffemodel", caffemodel)
                 reader = _binary.Reader(stack.enter_context(open(path, "rb")), path)
-            lacking = _weights.fill(assembly.ops, assembly.needs, self._shared, reader)
+                stored = _weights.stored_in(reader)
+            assembly = assemble(description, crop, stored)
+            self._shared = _weights.shared_blobs(assembly.ops, assembly.needs)
+            lacking = _weights.fill(assembly.ops, assembly.needs, self._shared, reader, stored)
 
         self.name = description.name
         self.layers = nn.ModuleDict(assembly.ops)
@@ -186,17 +176,22 @@ class CaffeNet(nn.Module):
         optional = {top: self.blob_shapes[top] for op in generators for top in op._spec.tops}
         self.input_shapes = description.input_shapes | optional
         self._inputs, self._wiring = list(description.input_shapes), assembly.wiring
+        whole_path = os.path.abspath(source) if is_read else source
+        # Each data layer's file, and its text on its own line, since a pickle holds no spec.
+        self._data_layers = {
+            top: (whole_path, "\n" * (spec.place.line - 1) + spec.text())
+            for top, spec in description.data_layers.items()
+        }
         # A state_dict may have these keys as they were before.
         self._respelled: dict[str, str] = {}
         self._derive()
         self.train(phase == "train")
         if lacking:
             remark = f"{path} has no weights for {lacking}, so fillers gave them theirs"
-            warnings.warn(brief(remark), stacklevel=3)
+            warnings.warn(brief(remark), stacklevel=3 if is_read else 2)
 
-    def _respell_keys(self) -> None:
-        new = respellings(list(self.layers))
-        if new:
+    def _derive(self) -> None:
+        if new := respellings(list(self.layers)):
             self._respelled = self._respelled | new
             layers = {new.get(key, key): layer for key, layer in self.layers.items()}
             self.layers.clear()
@@ -204,23 +199,18 @@ class CaffeNet(nn.Module):
             self._names_in_text = {new.get(k, k): name for k, name in self._names_in_text.items()}
             self._wiring = [(new.get(wire[0], wire[0]), *wire[1:]) for wire in self._wiring]
             self._shared = [[(new.get(k, k), i) for k, i in uses] for uses in self._shared]
-
-    def _derive(self) -> None:
-        self._respell_keys()
-        self._graph = Graph(self._inputs, self._wiring)
-        self._tapes: dict[object, Tape] = {}
+        self._graph = Graph(self._inputs, self._wiring, self._outputs)
 
     def __getstate__(self) -> dict[str, Any]:
-        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
-        return {key: value for key, value in state.items() if key not in ("_graph", "_tapes")}
+        return {k: v for k, v in super().__getstate__().items() if k != "_graph"}  # type: ignore[no-untyped-call]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({"_respelled": {}} | state)  # type: ignore[no-untyped-call]
+        super().__setstate__({"_respelled": {}, "_outputs": [], "_data_layers": {}} | state)  # type: ignore[no-untyped-call]
         self._derive()
 
     @property
     def output_names(self) -> list[str]:
-        """The blobs that no layer reads, and those with a loss weight, sorted as in Caffe."""
+        """``outputs``; or, sorted as in Caffe, the blobs that no layer reads and the losses."""
         return list(self._graph.outputs)
 
     @property
@@ -239,17 +229,11 @@ class CaffeNet(nn.Module):
                 yield layer._spec.name or self._names_in_text.get(key, ""), layer
 
     def forward(
-        self,
-        input: Tensor | None = None,
-        label: Tensor | None = None,
-        /,
-        *more: Tensor,
-        **named: Tensor,
+        self, input: Input = None, label: Input = None, /, *more: Tensor, **named: Tensor
     ) -> dict[str, Tensor]:
         # The first two have names so that torch.export's dynamic_shapes can be a flat tuple.
-        positional = (input, label, *more)
         names = list(self.input_shapes)
-        for index, tensor in enumerate(positional):
+        for index, tensor in enumerate((input, label, *more)):
             if tensor is None:
                 continue
             if index >= len(names):
@@ -287,29 +271,48 @@ class CaffeNet(nn.Module):
         """
         names = tuple(inputs if type(inputs) is dict else _checked_mapping("inputs", inputs))
         wanted = None if outputs is None else _checked_names("outputs", outputs)
-        layers = self.layers
-        tape = None if modes.is_recorded() else self._tape(names, wanted, layers)
-        plan = self._graph.plan(names, wanted) if tape is None else tape.plan
+        plan = self._graph.whole
+        if plan is None or wanted is not None or names != self._graph.inputs:
+            plan = self._graph.plan(names, wanted)
         values: list[Any] = [None] * self._graph.num_slots
         for name, slot in zip(names, plan.given, strict=True):
             values[slot] = inputs[name]
             if not isinstance(values[slot], Tensor):
                 check_tensor(f"the input {name!r}", values[slot])
-        if tape is None:
-            run_modules(plan, layers, values)
-        else:
-            tape.run(layers, values)
+        _execute.run(plan, self.layers, values)
         return {name: values[slot] for name, slot in plan.wanted.items()}
 
-    def _tape(
-        self, names: Sequence[str], wanted: Sequence[str] | None, layers: nn.ModuleDict
-    ) -> Tape:
-        tape = self._tapes.get((names, wanted))
-        if tape is None or not tape.serves(layers):
-            if len(self._tapes) >= _MAX_TAPES:
-                self._tapes.clear()
-            tape = self._tapes[names, wanted] = Tape(self._graph.plan(names, wanted), layers)
-        return tape
+    def preprocess(self, images: Tensor, name: str | None = None) -> Tensor:
+        """A data layer's top for ``images``: its ``transform_param``'s mean, crop and scale.
+
+        In training each image gets a random crop and mirror, and otherwise the central crop.
+
+        Args:
+            images: ``(N, C, H, W)``, as Caffe decodes them: usually BGR, from 0 to 255. Integers
+                become the net's float type.
+            name: the layer's first top. None is the only data layer's.
+
+        Raises:
+            CaffeError: the images do not fit the layer, or its mean file or a field is unusable.
+            TypeError, ValueError: an argument is wrong, or the net has no such data layer.
+
+        Example:
+            >>> text = 'layer { type: "Data" top: "x" transform_param { mean_value: 9 scale: 2 } }'
+            >>> net = torchops.caffe.CaffeNet(text, input_shapes={"x": (1, 1, 1, 2)})
+            >>> net.preprocess(torch.tensor([[[[8, 12]]]], dtype=torch.uint8))
+            tensor([[[[-2.,  6.]]]])
+        """
+        check_tensor("images", images, BOTTOM_DTYPES)
+        if images.dim() != 4 or 0 in images.shape[1:]:
+            raise ValueError(f"images must have shape (N, C, H, W), got {tuple(images.shape)}")
+        tops = list(self._data_layers)
+        if not tops:
+            raise ValueError("the net has no data layer, whose transform_param preprocess applies")
+        check_choice("name", tops[0] if name is None and len(tops) == 1 else name, tops)
+        source, text = self._data_layers[name or tops[0]]
+        like = images if images.is_floating_point() else next(self.parameters(), torch.empty(0))
+        wide_images = images.to(wide(like.dtype))
+        return transform(read_layer(text, source), wide_images, self.training).to(like.dtype)
 
     def total_loss(self, outputs: Mapping[str, Tensor]) -> Tensor:
         """Caffe's objective, a scalar: a call's ``outputs``, summed with :attr:`loss_weights`.
@@ -361,10 +364,7 @@ class CaffeNet(nn.Module):
         for key, layer in self.layers.items():
             if not isinstance(layer, CaffeOp) and layer.state_dict():
                 raise ValueError(f"layers[{key!r}] has weights, but is not a CaffeOp")
-        layers = [
-            (name, _registry.built_in_name(op._spec) or op._spec.type, _weights.to_save(op))
-            for name, op in self._named_ops()
-        ]
+        layers = [(key, type_name(op._spec), _weights.to_save(op)) for key, op in self._named_ops()]
         _saving.save(check_path("path", path), layers)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
@@ -376,7 +376,6 @@ class CaffeNet(nn.Module):
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         for owner, place in tied:
             setattr(*place, getattr(*owner))
-        self._tapes.clear()
         return self
 
     def _load_from_state_dict(

@@ -1,37 +1,29 @@
 """RNN and LSTM. Their bottoms are x, cont, an optional static input, and any exposed states."""
 
-# ruff: noqa: RUF012
-
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from torchops._harness import modes
-from torchops.caffe._errors import Shape
-from torchops.caffe._fields import flag, positive
+from torchops.caffe._fields import each, positive, table
 from torchops.caffe._fillers import filler
-from torchops.caffe._layers.base import Blob, Layer, Shapes, Tensors, built_in
+from torchops.caffe._layers.base import Blob, Layer, Shape, Shapes, Tensors
 
 
-class _Recurrent(Layer):
-    blocks = {
-        "recurrent_param": {
-            "num_output": positive(),
-            "weight_filler": filler(),
-            "bias_filler": filler(),
-            "expose_hidden": flag(False),
-            "debug_info": flag(False),
-        }
-    }
+class _Recurrent(Layer, required="num_output"):
+    fillers = each("weight_filler bias_filler", filler())
+    recurrent_param = table(fillers, num_output=positive(), expose_hidden=False, debug_info=False)
+    least_axes = 2
     integer_bottoms = (1,)
-    num_states: int
-    num_gates: int
+    num_states, num_gates = 1, 1
     output_blob_names: tuple[str, ...] = ()
+    # From gates, cont and states to the next states, of which the first is the hidden one.
+    step: Callable[..., list[Tensor]]
 
     def setup(self) -> None:
-        self.required("num_output")
         self.exposed = self.num_states if self.options.expose_hidden else 0
         self.bottom_counts = (2 + self.exposed, 3 + self.exposed)
         self.top_counts = (1 + self.exposed, 1 + self.exposed)
@@ -40,7 +32,6 @@ class _Recurrent(Layer):
         self.blob_names = ("weight", "bias", *static, "hidden_weight", *self.output_blob_names)
 
     def top_shapes(self, shapes: Shapes) -> list[Shape]:
-        self.require_axes(shapes[0], 2)
         steps, streams = shapes[0][:2]
         self.require(steps > 0, "needs at least one time step")
         fits = shapes[1] == (steps, streams)
@@ -64,11 +55,7 @@ class _Recurrent(Layer):
             "output_bias": (hidden,),
         }
         fillers = {1: self.options.bias_filler, 2: self.options.weight_filler}
-        return [Blob(sizes[name], fillers[len(sizes[name])]) for name in self.blob_names]
-
-    def step(self, gates: Tensor, cont: Tensor, states: Tensors) -> list[Tensor]:
-        """The next states, of which the first is the hidden one."""
-        raise NotImplementedError
+        return [(sizes[name], fillers[len(sizes[name])]) for name in self.blob_names]
 
     def output(self, hidden: Tensor, blobs: Tensors) -> Tensor:
         return hidden
@@ -105,10 +92,7 @@ def _continued(state: Tensor, cont: Tensor) -> Tensor:
     return state.masked_fill(cont == 0, 0) * cont
 
 
-@built_in("RNN")
 class RNN(_Recurrent):
-    num_states = 1
-    num_gates = 1
     output_blob_names = ("output_weight", "output_bias")
 
     def step(self, gates: Tensor, cont: Tensor, states: Tensors) -> list[Tensor]:
@@ -118,21 +102,15 @@ class RNN(_Recurrent):
         return F.linear(hidden, blobs[-2], blobs[-1]).tanh()
 
 
-@built_in("LSTM")
 class LSTM(_Recurrent):
-    num_states = 2
-    num_gates = 4
+    num_states, num_gates = 2, 4
 
     def step(self, gates: Tensor, cont: Tensor, states: Tensors) -> list[Tensor]:
         return _lstm_step(gates, cont, states[1])
 
 
-@built_in("LSTMUnit")
-class LSTMUnit(Layer):
+class LSTMUnit(Layer, bottoms=3, tops=2):
     """One step, for nets unrolled in their text: from cell, gates and cont to cell and hidden."""
-
-    bottom_counts = (3, 3)
-    top_counts = (2, 2)
 
     def top_shapes(self, shapes: Shapes) -> list[Shape]:
         self.require_axes(shapes[0], 3, 3)

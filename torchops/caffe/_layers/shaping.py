@@ -1,16 +1,12 @@
 """Layers that move values without changing them."""
 
-# ruff: noqa: RUF012
-
-import itertools
 import math
 from collections.abc import Sequence
 
 import torch
 
-from torchops.caffe._errors import Shape
-from torchops.caffe._fields import ENGINE, count, integer, positive, repeated, shape
-from torchops.caffe._layers.base import ALL, MANY, Layer, Shapes, Tensors, Window, built_in
+from torchops.caffe._fields import count, integer, positive, repeated, shape, table
+from torchops.caffe._layers.base import ALL, MANY, Layer, Shape, Shapes, Tensors, Window
 
 
 def _replaced(shape: Shape, axis: int, size: int) -> Shape:
@@ -26,10 +22,8 @@ class _Shaping(Layer):
         return next(value for value in (axis, legacy, 1) if value is not None)
 
 
-@built_in("Concat")
-class Concat(_Shaping):
-    blocks = {"concat_param": {"axis": integer(), "concat_dim": count(), **ENGINE}}
-    bottom_counts = (1, MANY)
+class Concat(_Shaping, bottoms=(1, MANY)):
+    concat_param = table(axis=integer(), concat_dim=count())
 
     def setup(self) -> None:
         self.along = self.axis_or_legacy("concat_dim")
@@ -45,18 +39,14 @@ class Concat(_Shaping):
         return [torch.cat(list(bottoms), self.along)]
 
 
-@built_in("Slice")
-class Slice(_Shaping):
-    blocks = {
-        "slice_param": {"axis": integer(), "slice_dim": count(), "slice_point": repeated(count())}
-    }
-    top_counts = (1, MANY)
+class Slice(_Shaping, tops=(1, MANY)):
+    slice_param = table(axis=integer(), slice_dim=count(), slice_point=repeated(count()))
 
     def setup(self) -> None:
         self.along = self.axis_or_legacy("slice_dim")
         self.keeps_grid = self.along in (0, 1)
         points = self.options.slice_point
-        rising = all(a < b for a, b in itertools.pairwise([0, *points]))
+        rising = [0, *points] == sorted({0, *points})
         self.require(rising, f"slice points must rise from above 0, got {points}")
         if points:
             self.top_counts = (len(points) + 1, len(points) + 1)
@@ -79,10 +69,8 @@ class Slice(_Shaping):
         return torch.split(bottoms[0], self.lengths(bottoms[0].shape[self.along]), self.along)
 
 
-@built_in("Split")
-class Split(_Shaping):
-    blocks = {"split_param": ENGINE}
-    top_counts = (1, MANY)
+class Split(_Shaping, tops=(1, MANY)):
+    split_param = table()
     keeps_grid = True
 
     def top_shapes(self, shapes: Shapes) -> list[Shape]:
@@ -92,21 +80,12 @@ class Split(_Shaping):
         return [bottoms[0]] * self.num_tops
 
 
-@built_in("Silence")
-class Silence(_Shaping):
-    bottom_counts = (1, MANY)
-    top_counts = (0, 0)
-
-    def top_shapes(self, shapes: Shapes) -> list[Shape]:
-        return []
-
-    def forward(self, bottoms: Tensors, blobs: Tensors, training: bool) -> Tensors:
-        return []
+class Silence(Split, bottoms=(1, MANY), tops=0):
+    """It only reads its bottoms, so that they are no outputs."""
 
 
-@built_in("Flatten")
 class Flatten(_Shaping):
-    blocks = {"flatten_param": {"axis": integer(1), "end_axis": integer(-1)}}
+    flatten_param = table(axis=1, end_axis=-1)
 
     def top_shapes(self, shapes: Shapes) -> list[Shape]:
         shape = shapes[0]
@@ -120,15 +99,9 @@ class Flatten(_Shaping):
         return [x.flatten(first, last) if first <= last else x.unsqueeze(first)]
 
 
-@built_in("Reshape")
 class Reshape(_Shaping):
-    blocks = {
-        "reshape_param": {
-            "shape": shape(least=-1)._replace(default=()),
-            "axis": integer(0),
-            "num_axes": integer(-1, least=-1),
-        }
-    }
+    dims = shape(least=-1)._replace(default=())
+    reshape_param = table(shape=dims, axis=0, num_axes=integer(-1, least=-1))
 
     def setup(self) -> None:
         self.require(self.options.shape.count(-1) <= 1, "at most one dim may be -1")
@@ -159,9 +132,8 @@ class Reshape(_Shaping):
         return [bottoms[0].reshape(self.target(bottoms[0].shape))]
 
 
-@built_in("Permute")
 class Permute(_Shaping):
-    blocks = {"permute_param": {"order": repeated(count())}}
+    permute_param = table(order=repeated(count()))
 
     def setup(self) -> None:
         order = self.options.order
@@ -177,12 +149,10 @@ class Permute(_Shaping):
         return [bottoms[0].permute(self.order(bottoms[0].dim())).contiguous()]
 
 
-@built_in("Tile")
-class Tile(_Shaping):
-    blocks = {"tile_param": {"axis": integer(1), "tiles": positive()}}
+class Tile(_Shaping, required="tiles"):
+    tile_param = table(axis=1, tiles=positive())
 
     def setup(self) -> None:
-        self.required("tiles")
         self.keeps_grid = self.options.axis in (0, 1)
 
     def top_shapes(self, shapes: Shapes) -> list[Shape]:
@@ -195,10 +165,8 @@ class Tile(_Shaping):
         return [bottoms[0].repeat(repeats)]
 
 
-@built_in("Crop")
-class Crop(_Shaping):
-    blocks = {"crop_param": {"axis": integer(2), "offset": repeated(count())}}
-    bottom_counts = (2, 2)
+class Crop(_Shaping, bottoms=2):
+    crop_param = table(axis=2, offset=repeated(count()))
 
     def offsets(self, axes: int) -> list[int]:
         """For the axes from `axis` on."""
@@ -223,3 +191,63 @@ class Crop(_Shaping):
 
     def windows(self) -> Sequence[Window] | None:
         return [Window(1, offset) for offset in [0, *self.offsets(4)][-2:]]
+
+
+class CropCenter(_Shaping):
+    """waifu2x's. It cuts `crop_size` from both ends of each axis."""
+
+    crop_center_param = table(crop_size=repeated(count()))
+
+    def top_shapes(self, shapes: Shapes) -> list[Shape]:
+        margins = self.options.crop_size
+        self.require_axes(shapes[0], len(margins), len(margins))
+        top = tuple(size - 2 * margin for size, margin in zip(shapes[0], margins, strict=True))
+        self.require(min(top, default=1) > 0, f"crop_size {margins} leaves nothing of {shapes[0]}")
+        return [top]
+
+    def forward(self, bottoms: Tensors, blobs: Tensors, training: bool) -> Tensors:
+        return [bottoms[0][tuple(slice(n, -n or None) for n in self.options.crop_size)].clone()]
+
+
+class ShuffleChannel(_Shaping):
+    shuffle_channel_param = table(group=positive(1))
+    least_axes = 2
+    keeps_grid = True
+
+    def top_shapes(self, shapes: Shapes) -> list[Shape]:
+        group, channels = self.options.group, shapes[0][1]
+        self.require(channels % group == 0, f"group {group} must divide the {channels} channels")
+        return [shapes[0]]
+
+    def forward(self, bottoms: Tensors, blobs: Tensors, training: bool) -> Tensors:
+        x, group = bottoms[0], self.options.group
+        grouped = x.reshape(x.shape[0], group, x.shape[1] // group, *x.shape[2:])
+        return [grouped.transpose(1, 2).flatten(1, 2)]
+
+
+class Reorg(_Shaping, required="stride"):
+    """YOLOv2's. It is not space-to-depth: Darknet reads the bottom's memory in another shape."""
+
+    reorg_param = table(stride=positive(), reverse=False)
+
+    def top_shape(self, bottom: Sequence[int]) -> Shape:
+        (items, channels, height, width), s = bottom, self.options.stride
+        if self.options.reverse:
+            return items, channels // (s * s), height * s, width * s
+        return items, channels * s * s, height // s, width // s
+
+    def top_shapes(self, shapes: Shapes) -> list[Shape]:
+        self.require_image(shapes[0])
+        top, s = self.top_shape(shapes[0]), self.options.stride
+        fits = shapes[0][1] % (s * s) == 0 and math.prod(top[1:]) == math.prod(shapes[0][1:])
+        self.require(fits, f"stride {s} must divide the sizes of {shapes[0]}, its channels twice")
+        return [top]
+
+    def forward(self, bottoms: Tensors, blobs: Tensors, training: bool) -> Tensors:
+        x, s = bottoms[0], self.options.stride
+        items, planes, height, width = x.shape[0], x.shape[1] // (s * s), x.shape[2], x.shape[3]
+        if self.options.reverse:
+            moved = x.reshape(items, s, s, planes, height, width).permute(0, 3, 4, 1, 5, 2)
+        else:
+            moved = x.reshape(items, planes, height, s, width, s).permute(0, 3, 5, 1, 2, 4)
+        return [moved.reshape(self.top_shape(x.shape))]
