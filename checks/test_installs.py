@@ -16,6 +16,7 @@ import pytest
 
 from checks.commands import ROOT, need, run
 from checks.environments import Environment, Torch, find_second_python
+from tools import guides
 
 OLDEST_TORCH = Torch("2.11.0", "cuda")
 CPU_TORCH = Torch("2.13.0", "cpu")
@@ -28,6 +29,7 @@ TORCHES = [
 SETUPTOOLS = "setuptools>=77"  # As docs/install.md has it.
 # The wheel has every library. The other ways of installing differ in all but the compiling.
 ONE_LIBRARY = {"TORCHOPS_CPU": "baseline", "TORCHOPS_CUDA": "0"}
+GUIDES_NEED = ["accelerate", "matplotlib", "scikit-image", "scikit-learn", "transformers"]
 COMPILERS = r"(.*-)?(cc|gcc|c\+\+|g\+\+|clang|clang\+\+|nvcc)(-[\d.]+)?"
 
 
@@ -182,6 +184,21 @@ def test_git_without_isolation(environment, sources):
     log = environment.install("-v", "--no-build-isolation", f"git+{sources.as_uri()}")
     assert "could not find ninja" not in log
     assert_native(probe(environment))
+
+
+@pytest.mark.parametrize("way", ["wheel", "git"])
+def test_the_guides(way, request, environment):
+    environment.install(SETUPTOOLS, "ninja", *GUIDES_NEED)
+    if way == "wheel":
+        environment.install(request.getfixturevalue("wheel"))
+    else:
+        environment.variables |= ONE_LIBRARY
+        url = request.getfixturevalue("sources").as_uri()
+        environment.install("--no-build-isolation", f"git+{url}")
+    assert_native(probe(environment))
+    assert len(guides.PAGES) == 4
+    for page in guides.PAGES:
+        assert guides.run(page, [environment.python], environment.variables)
 
 
 def test_editable(environment, sources):

@@ -7,7 +7,7 @@ import torch
 
 from torchops import _native
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 
 def info() -> dict[str, Any]:
@@ -17,7 +17,7 @@ def info() -> dict[str, Any]:
     that were built. Where either is None, ``"cpu_reason"`` or ``"cuda_reason"`` says why. The
     latter also names each GPU that is left to the plain kernels; if all are, ``"cuda"`` is None.
 
-    Example:
+    Examples:
         >>> torchops.info()["cpu"] in ("baseline", "avx2", "avx512")
         True
     """

@@ -5,38 +5,26 @@
 
 #include "common/runtime.h"
 #include "lattice/moments.h"
+#include "lattice/panels.h"
 
 namespace torchops::lattice {
 namespace {
 
-struct Panel {
-  int first;
-  int count;
-  int width;
-  int64_t offset;  // of its table among the kept ones
-  int64_t size;    // of its table
-
-  Channels of(const Channels& all) const { return all.part(first, count); }
+struct PanelTable : Panel {
+  int64_t offset;  // among the kept tables
+  int64_t size;
 };
 
-// The first panel is the widest.
 template <class T>
-std::vector<Panel> plan_panels(const Filter<T>& filter, int channels) {
-  const int capacity = kMaxWidth<T> - filter.normalize;
+std::vector<PanelTable> plan_tables(const Filter<T>& filter, int channels) {
   const int64_t rows = filter.groups * table_rows(filter.topology);
-  std::vector<Panel> panels;
+  std::vector<PanelTable> tables;
   int64_t offset = 0;
-  int first = 0;
-  // Even with no channels there is one panel, so that every output is written.
-  do {
-    const int count = std::min(capacity, channels - first);
-    visit_width<T>(count + filter.normalize, [&]<int Width>() {
-      panels.push_back({first, count, Width, offset, rows * Width});
-    });
-    offset += round_up(panels.back().size, kMaxWidth<T>);  // keeps each table aligned
-    first += count;
-  } while (first < channels);
-  return panels;
+  for (const Panel& panel : plan_panels<T>(channels, filter.normalize)) {
+    tables.push_back({panel, offset, rows * panel.width});
+    offset += round_up(tables.back().size, kMaxWidth<T>);  // keeps each table aligned
+  }
+  return tables;
 }
 
 // Takes the channels a field at a time, and the axes from `first_axis` on in even groups.
@@ -107,15 +95,15 @@ void add_smooth_gradients(const Filter<T>& filter, const PointRows<T>& data,
 
 template <class T>
 int64_t Filter<T>::kept_size(int channels) const {
-  const Panel last = plan_panels(*this, channels).back();
+  const PanelTable last = plan_tables(*this, channels).back();
   return last.offset + last.size;
 }
 
 template <class T>
 void Filter<T>::forward(const Channels& data, const Channels& output, T* kept, T* gain) const {
-  const std::vector<Panel> panels = plan_panels(*this, data.count);
+  const std::vector<PanelTable> panels = plan_tables(*this, data.count);
   const Buffer<T> own_table(kept ? 0 : panels[0].size);
-  for (const Panel& panel : panels) {
+  for (const PanelTable& panel : panels) {
     const Table<T> table{kept ? kept + panel.offset : own_table.data(), groups, panel.width};
     spread<T>(topology, source, {panel.of(data), normalize}, nullptr, reverse, scale, table);
     slice(topology, target, table, panel.of(output), normalize, panel.first == 0 ? gain : nullptr);
@@ -132,13 +120,13 @@ void Filter<T>::backward(const Channels& cotangent, const Channels& data, const 
   // Only the positions depend on the normaliser's column; without it, panels may be narrower.
   Filter adjoint = *this;
   adjoint.normalize = normalize && moves_points;
-  const std::vector<Panel> panels = plan_panels(adjoint, cotangent.count);
+  const std::vector<PanelTable> panels = plan_tables(adjoint, cotangent.count);
   const int64_t batch_targets = groups * topology.items * topology.points[target.index];
   const Buffer<T> own_table(panels[0].size);
   const Buffer<T> normalizer_cotangent(adjoint.normalize ? batch_targets : 0);
   T* const last = adjoint.normalize ? normalizer_cotangent.data() : nullptr;
 
-  for (const Panel& panel : panels) {
+  for (const PanelTable& panel : panels) {
     const bool accumulate = panel.first > 0;
     if (exact_target || last) {
       const Table<T> blurred{const_cast<T*>(kept) + panel.offset, groups, panel.width};
@@ -169,9 +157,9 @@ void Filter<T>::backward(const Channels& cotangent, const Channels& data, const 
 template <class T>
 void Filter<T>::target_weight_gradient(const Channels& cotangent, const Channels& data,
                                        T* gradient) const {
-  const std::vector<Panel> panels = plan_panels(*this, data.count);
+  const std::vector<PanelTable> panels = plan_tables(*this, data.count);
   const Buffer<T> own_table(panels[0].size);
-  for (const Panel& panel : panels) {
+  for (const PanelTable& panel : panels) {
     const Table<T> table{own_table.data(), groups, panel.width};
     spread<T>(topology, source, {panel.of(data)}, nullptr, reverse, scale, table);
     weight_gradient<T>(topology, target, {panel.of(cotangent)}, table,

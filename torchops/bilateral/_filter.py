@@ -41,7 +41,7 @@ def bilateral_filter(
             ``"auto"`` takes the window for small inputs and up to a sigma of about 5 pixels, or 3.5
             for a grey guide, and the lattice beyond.
         pos_grad: The kind of gradient that the guide and the sigmas get where the lattice runs, as
-            in :func:`permutohedral_filter`.
+            in `permutohedral_filter`.
 
     Returns:
         ``(B, C, *S)`` in the dtype of ``input``; an integer one gives float32 in the same units.
@@ -51,7 +51,7 @@ def bilateral_filter(
         ValueError: Shapes or devices do not match, a sigma or a spacing is not positive, the guide
             is not finite, or ``G + len(S)`` exceeds 32.
 
-    Example:
+    Examples:
         >>> edge = torch.tensor([[[9, 11, 10, 200, 200, 200]]], dtype=torch.uint8)
         >>> torchops.bilateral_filter(edge, sigma_spatial=8, sigma_color=20).round()
         tensor([[[ 10.,  10.,  10., 200., 200., 200.]]])
@@ -71,7 +71,7 @@ def bilateral_filter(
 
 
 class BilateralFilter(ModuleWithMethod):
-    """:func:`bilateral_filter` as a Module.
+    """`bilateral_filter` as a Module.
 
     With ``learnable``, its parameters are ``log_sigma_spatial`` and ``log_sigma_color``, so the
     sigmas stay positive; one number learns one shared sigma, and a sequence one for each axis or
@@ -85,7 +85,7 @@ class BilateralFilter(ModuleWithMethod):
         TypeError: A sigma has the wrong type, or a Parameter is given for a learned one.
         ValueError: A sigma is not positive, or a learned one is set to another number of values.
 
-    Example:
+    Examples:
         >>> denoise = torchops.BilateralFilter(3.0, [0.1, 0.1, 0.1], learnable=True)
         >>> denoise(torch.rand(1, 3, 16, 16)).square().mean().backward()
         >>> denoise.log_sigma_color.grad.shape

@@ -72,7 +72,7 @@ def bilateral_upsample(
     Each result is a mean of the known samples, weighted by how near they are and how alike in the
     guide (Kopf et al., 2007). However wide a hole is, its pixels get the samples nearest to them.
     Both tensors cover the same area, as in ``F.interpolate(align_corners=False)``. The sigmas take
-    the forms that they take in :func:`bilateral_filter`.
+    the forms that they take in `bilateral_filter`.
 
     Args:
         input: ``(B, C, *s)``, float or integer.
@@ -91,7 +91,7 @@ def bilateral_upsample(
         ValueError: Shapes or devices do not match, a sigma is not positive, the guide is not
             finite, or ``G + len(S)`` exceeds 32.
 
-    Example:
+    Examples:
         >>> depth = torch.tensor([[[1.0, 5.0]]])
         >>> photo = torch.tensor([[[0, 0, 99, 99, 99, 99]]], dtype=torch.uint8)
         >>> torchops.bilateral_upsample(depth, photo, sigma_spatial=1.5, sigma_color=10)

@@ -67,7 +67,7 @@ def softmax_cross_entropy(data: Tensor, label: Tensor) -> Tensor:
         TypeError, ValueError: an argument has the wrong type, dtype, shape or device.
         IndexError: a label is out of range. On CUDA that is a device-side assertion.
 
-    Example:
+    Examples:
         >>> from torchops.compat import mxnet
         >>> data = torch.tensor([[1.0, 2.0, 3.0], [11.0, 7.0, 5.0]])
         >>> mxnet.softmax_cross_entropy(data, torch.tensor([2.0, 0.0]))
@@ -103,7 +103,7 @@ class TorchCriterion(nn.Module):
 
     The result has shape ``(B,)``. MXNet summed it and then divided the gradients by ``B``, so train
     on its ``.mean()``. Labels get no gradient. New code should use
-    :class:`torchops.ScaledCriterion`.
+    `torchops.ScaledCriterion`.
 
     Args:
         criterion: a Module or a function that returns one number.
@@ -114,7 +114,7 @@ class TorchCriterion(nn.Module):
         TypeError: an argument has the wrong type.
         ValueError: ``label`` has another shape, or the criterion returns more than one number.
 
-    Example:
+    Examples:
         >>> from torchops.compat import mxnet
         >>> criterion = mxnet.TorchCriterion(torch.nn.MSELoss(), label_shape=(3,), grad_scale=0.5)
         >>> criterion(torch.ones(2, 3), torch.zeros(2, 3))

@@ -22,7 +22,7 @@ def permutohedral(
 def permutohedral(
     data: Tensor, pos: Tensor, normalize: bool = False, *, return_norm: bool = False
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """:func:`torchops.permutohedral_filter` on MXNet's lattice, and with its GPU operator's scale.
+    """`torchops.permutohedral_filter` on MXNet's lattice, and with its GPU operator's scale.
 
     Args:
         data: ``(B, C, H, W)``.
@@ -36,7 +36,7 @@ def permutohedral(
         TypeError: an argument is not a float tensor.
         ValueError: a tensor is not 4-D, the shapes disagree, or a position is not finite.
 
-    Example:
+    Examples:
         >>> from torchops.compat import mxnet
         >>> mxnet.permutohedral(torch.rand(1, 3, 8, 8), torch.rand(1, 5, 8, 8), True).shape
         torch.Size([1, 3, 8, 8])

@@ -72,7 +72,7 @@ def bilateralfilter_batch(
         TypeError: ``outs`` is not a writeable float array.
         ValueError: an array's size is wrong, or a sigma is not positive.
 
-    Example:
+    Examples:
         >>> images, ins, outs = np.zeros(2 * 3 * 16), np.ones(2 * 16), np.zeros(2 * 16)
         >>> bilateralfilter_batch(images, ins, outs, 2, 1, 4, 4, 15, 100)
         >>> bool(outs.min() > 1)
@@ -98,12 +98,12 @@ def bilateralfilter_batch(
 def bilateralfilter(
     image: Any, in_: Any, out: Any, H: int, W: int, sigmargb: float, sigmaxy: float
 ) -> None:
-    """:func:`bilateralfilter_batch` for one image; the size of ``in_`` gives its channel count.
+    """`bilateralfilter_batch` for one image; the size of ``in_`` gives its channel count.
 
     ``image`` is a flat ``(G, H, W)`` array, ``in_`` and ``out`` are flat ``(K, H, W)``, and the
     errors are that function's.
 
-    Example:
+    Examples:
         >>> out = np.zeros(16)
         >>> bilateralfilter(np.zeros(3 * 16), np.ones(16), out, 4, 4, 15, 100)
         >>> bool(out.min() > 1)
@@ -125,7 +125,7 @@ class DenseCRFLoss(nn.Module):
         ValueError: the shapes differ, ``weight`` is not finite, or a sigma or ``scale_factor`` is
             not positive.
 
-    Example:
+    Examples:
         >>> from torchops.compat import rloss
         >>> loss = rloss.DenseCRFLoss(2e-9, sigma_rgb=15, sigma_xy=100, scale_factor=0.5)
         >>> loss(torch.rand(2, 3, 8, 8) * 255, torch.rand(2, 4, 8, 8), torch.ones(2, 8, 8)).shape

@@ -45,7 +45,7 @@ def patch(model: _Model, *, keep_logits_in_eval: bool = False) -> _Model:
         TypeError: ``model`` holds no model of transformers.
         ValueError: the fused loss would not be the model's own. The model is left as it was.
 
-    Example:
+    Examples:
         >>> import transformers
         >>> config = transformers.GPT2Config(n_layer=1, n_embd=24)
         >>> model = patch(transformers.GPT2LMHeadModel(config))

@@ -51,11 +51,11 @@ def dense_crf(
 ) -> Tensor:
     """Refines a segmentation so that it follows the image's edges. The defaults are DeepLab's.
 
-    They suit photos, and can do harm on other data: :func:`tune_dense_crf` finds better ones.
+    They suit photos, and can do harm on other data: `tune_dense_crf` finds better ones.
 
-    It is :func:`mean_field` with two terms: appearance, over position and colour, and smoothness,
+    It is `mean_field` with two terms: appearance, over position and colour, and smoothness,
     over position alone. Sigmas and weights may be tensors, which receive gradients, and a sigma
-    may differ by batch item, as in :func:`bilateral_filter`.
+    may differ by batch item, as in `bilateral_filter`.
 
     Args:
         logits: ``(B, C, *S)``. One channel is a binary logit. ``-inf`` forbids a class at a point.
@@ -70,8 +70,9 @@ def dense_crf(
         smooth_weight: Its strength, like ``weight``.
         spacing: The voxel size per axis.
         mask: bool ``(B, *S)``. A False point sends and receives no message.
-        method, pos_grad: As in :func:`bilateral_filter`. Summed directly, the smoothness term is a
+        method: As in `bilateral_filter`. Summed directly, the smoothness term is a
             separable convolution, which ``"auto"`` takes up to a sigma of hundreds of pixels.
+        pos_grad: As in `bilateral_filter`.
 
     Returns:
         Log-probabilities, or a binary logit, with the shape, dtype and layout of ``logits``.
@@ -81,7 +82,7 @@ def dense_crf(
         ValueError: Shapes or devices do not match, a sigma is missing or not positive, the image is
             not finite, or an unmasked point's logits have no softmax.
 
-    Example:
+    Examples:
         >>> image = torch.tensor([[[0, 0, 0, 0, 99, 99, 99, 99]]], dtype=torch.uint8)
         >>> logits = torchops.logits_from_labels(torch.tensor([[0, 0, 0, 1, 1, 1, 1, 1]]), 2)
         >>> torchops.dense_crf(logits, image).argmax(1)
@@ -125,7 +126,7 @@ def _product(left: Tensor, right: Tensor) -> Tensor:
 
 
 class DenseCRF(ModuleWithMethod):
-    """:func:`dense_crf` as a layer, as in CRF-as-RNN. It starts out equal to the function.
+    """`dense_crf` as a layer, as in CRF-as-RNN. It starts out equal to the function.
 
     It takes that function's options, and ``forward(logits, image, *, spacing=None, mask=None)`` has
     its shapes and errors. ``logits`` is ``(B, num_classes, *S)``. A call's ``spacing`` replaces the
@@ -139,7 +140,7 @@ class DenseCRF(ModuleWithMethod):
     Raises:
         TypeError: An ``nn.Parameter`` is given with ``learnable``, which would only copy it.
 
-    Example:
+    Examples:
         >>> crf = torchops.DenseCRF(3, iterations=2, sigma_color=0.1)
         >>> crf(torch.randn(2, 3, 16, 16), torch.rand(2, 1, 16, 16))[:, 0].mean().backward()
         >>> crf.compatibility.grad.shape

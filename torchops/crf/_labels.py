@@ -28,7 +28,7 @@ def logits_from_labels(
         IndexError: A label is neither a class nor ``ignore_index``.
         TypeError, ValueError: An argument has the wrong type, shape or range.
 
-    Example:
+    Examples:
         >>> torchops.logits_from_labels(torch.tensor([[1, 255]]), 2, ignore_index=255).exp()
         tensor([[[0.3000, 0.5000],
                  [0.7000, 0.5000]]])

@@ -70,15 +70,16 @@ def dense_crf_loss(
         mask: bool ``(B, *S)``. False points do not count; an item with no others has the loss 0.
         scale_factor: At most 1. Computes about the same loss sooner, on a grid that much smaller.
             The mask is sampled on that grid, so parts of it thinner than a step may drop out.
-        method, pos_grad: As in :func:`bilateral_filter`.
+        method: As in `bilateral_filter`.
+        pos_grad: Likewise.
 
     Returns:
         One number: float32, or float64 for such logits.
 
     Raises:
-        TypeError, ValueError: As :func:`dense_crf` does.
+        TypeError, ValueError: As `dense_crf` does.
 
-    Example:
+    Examples:
         >>> image = torch.zeros(1, 3, 8, 8, dtype=torch.uint8)
         >>> torchops.dense_crf_loss(torch.zeros(1, 4, 8, 8), image)
         tensor(0.7500)
@@ -112,12 +113,12 @@ def dense_crf_loss(
 
 
 class DenseCRFLoss(ModuleWithMethod):
-    """:func:`dense_crf_loss` as a Module, without parameters.
+    """`dense_crf_loss` as a Module, without parameters.
 
     It takes that function's options, and ``forward(logits, image, *, spacing=None, mask=None)`` has
     its shapes and errors.
 
-    Example:
+    Examples:
         >>> regulariser = torchops.DenseCRFLoss(sigma_color=0.06, scale_factor=0.5)
         >>> regulariser(torch.zeros(2, 2, 32, 32), torch.rand(2, 3, 32, 32))
         tensor(0.5000)

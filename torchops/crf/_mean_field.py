@@ -78,11 +78,11 @@ def mean_field(
 
     Args:
         logits: ``(B, C, *S)``. One channel is a binary logit. ``-inf`` forbids a class at a point.
-        terms: Pairs of positions, ``(B or 1, D, *S)`` or a :class:`Lattice`, and a compatibility: a
+        terms: Pairs of positions, ``(B or 1, D, *S)`` or a `Lattice`, and a compatibility: a
             number (Potts), ``(C,)`` or ``(C, C)``. Positive values attract.
         iterations: How many updates to make.
         mask: bool ``(B, *S)``. A False point sends and receives no message. A
-            :class:`Lattice` that holds such points is built again without them.
+            `Lattice` that holds such points is built again without them.
 
     Returns:
         Log-probabilities, or a binary logit, with the shape, dtype and layout of ``logits``.
@@ -92,7 +92,7 @@ def mean_field(
         ValueError: Shapes or devices do not match, a position is not finite, or an unmasked point's
             logits have no softmax.
 
-    Example:
+    Examples:
         >>> xyz = torch.tensor([[[0.0, 0.1, 0.2, 9.0]]])
         >>> logits = torch.tensor([[[2.0, -0.5, 2.0, -0.5]]])
         >>> torchops.mean_field(logits, [(xyz, 3.0)]) > 0

@@ -34,7 +34,7 @@ def tune_dense_crf(
     spacing: Scales | None = None,
     progress: bool = True,
 ) -> TunedCRF:
-    """Finds the sigmas and weights of a :class:`DenseCRF` that score best on labelled examples.
+    """Finds the sigmas and weights of a `DenseCRF` that score best on labelled examples.
 
     It also lets rare classes attract more than common ones, by the diagonal of ``compatibility``.
     It takes its ranges from the examples, so images may be in any units. Give it logits of images
@@ -63,9 +63,9 @@ def tune_dense_crf(
     Raises:
         TypeError, ValueError: Before any work, if there are no examples or no labelled points, if
             examples differ in their channels or axes, or if one has a label out of range or is
-            not what :func:`dense_crf` takes.
+            not what `dense_crf` takes.
 
-    Example:
+    Examples:
         >>> labels = (torch.arange(32) > 12).expand(1, 32, 32).long()
         >>> image = 40.0 * labels[:, None] + torch.randn(1, 1, 32, 32)
         >>> logits = 2.0 * labels[:, None] - 1 + torch.randn(1, 1, 32, 32)

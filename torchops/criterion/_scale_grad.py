@@ -97,7 +97,7 @@ def scale_grad(input: Tensor, scale: Scale) -> Tensor:
         ValueError: ``scale`` is a number that is not finite in float32, or a tensor that is not
             0-dim or is on another device.
 
-    Example:
+    Examples:
         >>> x = torch.ones(2, requires_grad=True)
         >>> torchops.scale_grad(x, -0.5).sum().backward()
         >>> x.grad
@@ -171,10 +171,10 @@ def times(gradient: Tensor, scale: Scale) -> Tensor:
 
 
 class ScaleGradFunction(PublicFunction):
-    """``ScaleGradFunction.apply(input, scale)`` is :func:`scale_grad` as a
-    :class:`torch.autograd.Function`, with its shapes and errors.
+    """``ScaleGradFunction.apply(input, scale)`` is `scale_grad` as a
+    `torch.autograd.Function`, with its shapes and errors.
 
-    Example:
+    Examples:
         >>> x = torch.ones(2, requires_grad=True)
         >>> torchops.ScaleGradFunction.apply(x, 3.0).sum().backward()
         >>> x.grad

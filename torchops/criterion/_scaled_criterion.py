@@ -38,7 +38,7 @@ class ScaledCriterion(nn.Module):
         ValueError: a scale is a number that is not finite in float32, or is not 0-dim; or there
             is a ``param_grad_scale`` and no parameter.
 
-    Example:
+    Examples:
         >>> criterion = torchops.ScaledCriterion(torch.nn.MSELoss(), grad_scale=0.1)
         >>> x = torch.ones(1, requires_grad=True)
         >>> loss = criterion(x, torch.zeros(1))

@@ -48,7 +48,7 @@ def gauss_transform(
 ) -> Tensor:
     """Computes ``out_i = sum_j exp(-|pos_i - pos_j|^2 / 2) * data_j``, pair by pair.
 
-    Unlike :func:`permutohedral_filter`, it is accurate in any number of dimensions and symmetric.
+    Unlike `permutohedral_filter`, it is accurate in any number of dimensions and symmetric.
     Pairs that are too far apart to count are skipped, so its time follows the number of
     neighbours, and its memory the number of points.
 
@@ -71,7 +71,7 @@ def gauss_transform(
         ValueError: Shapes or devices do not match, an unmasked position is NaN, infinite or beyond
             1e11, or ``B * points`` or ``B * queries`` is about 2^31 or more.
 
-    Example:
+    Examples:
         >>> pos, query = torch.tensor([[[0.0, 1.0]]]), torch.tensor([[[0.0, 1000.0]]])
         >>> data = torch.tensor([[[1.0, 3.0]]])
         >>> torchops.gauss_transform(data, pos)

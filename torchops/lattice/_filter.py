@@ -49,7 +49,7 @@ def permutohedral_filter(
         ValueError: Shapes or devices do not match, an unmasked position is NaN, infinite or beyond
             1e11, or ``B * (points + queries) * (D + 1)`` is about 2^31 or more.
 
-    Example:
+    Examples:
         >>> pos = torch.tensor([[[0.0, 0.1, 50.0]]])
         >>> data = torch.tensor([[[1.0, 3.0, 7.0]]])
         >>> torchops.permutohedral_filter(data, pos, normalize=True).round()
@@ -62,12 +62,12 @@ def permutohedral_filter(
 
 
 class PermutohedralFilter(nn.Module):
-    """:func:`permutohedral_filter` as a Module, without parameters.
+    """`permutohedral_filter` as a Module, without parameters.
 
     A call takes ``data``, ``(B, C, *S)``, and ``pos``, ``(B or 1, D, *S)``. Its other arguments,
     its result and its errors are the function's.
 
-    Example:
+    Examples:
         >>> smooth = torchops.PermutohedralFilter(normalize=True)
         >>> smooth(torch.rand(2, 3, 100), torch.randn(2, 4, 100)).shape
         torch.Size([2, 3, 100])
@@ -104,12 +104,12 @@ class PermutohedralFilter(nn.Module):
 
 
 class PermutohedralFunction(PublicFunction):
-    """:func:`permutohedral_filter` as a Function: ``apply(data, pos, normalize)``.
+    """`permutohedral_filter` as a Function: ``apply(data, pos, normalize)``.
 
     ``data`` is ``(B, C, *S)`` and ``pos`` is ``(B or 1, D, *S)``. The output, ``(B, C, *S)``, is
     its first result. The others are private. It raises as the function does.
 
-    Example:
+    Examples:
         >>> data = torch.rand(1, 2, 6, dtype=torch.float64, requires_grad=True)
         >>> pos = torch.rand(1, 3, 6, dtype=torch.float64, requires_grad=True)
         >>> apply = torchops.PermutohedralFunction.apply

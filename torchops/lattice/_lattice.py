@@ -26,14 +26,14 @@ class Lattice:
 
     Args:
         pos: Positions, ``(B, D, *S)``, or ``(1, D, *S)`` to serve data of any batch size.
-        mask, query, query_mask, pos_grad: As in :func:`permutohedral_filter`.
+        mask: It and `query`, `query_mask` and `pos_grad` are as in `permutohedral_filter`.
 
     Raises:
-        TypeError, ValueError: As :func:`permutohedral_filter` does.
+        TypeError, ValueError: As `permutohedral_filter` does.
         RuntimeError: In backward, if the positions need a gradient but have changed since the
             build, or the lattice is a pickled or deep copy.
 
-    Example:
+    Examples:
         >>> lattice = torchops.Lattice(torch.randn(1, 5, 32, 32))
         >>> lattice.filter(torch.rand(4, 21, 32, 32), normalize=True).shape
         torch.Size([4, 21, 32, 32])
@@ -91,7 +91,7 @@ class Lattice:
         return self._built.graph.neighbors.numel() // (2 * self._built.source.weights.shape[1]) - 1
 
     def filter(self, data: Tensor, normalize: bool = False, *, transpose: bool = False) -> Tensor:
-        """Filters ``data``, ``(B, C, *S)``, as :func:`permutohedral_filter` does.
+        """Filters ``data``, ``(B, C, *S)``, as `permutohedral_filter` does.
 
         With ``transpose`` it is the adjoint of the same call without it, normalised or not. If the
         lattice has queries, ``data`` then lies on them, ``(B, C, *Q)``, and the result on ``pos``.
@@ -102,7 +102,7 @@ class Lattice:
         Raises:
             TypeError, ValueError: ``data`` does not fit the lattice.
 
-        Example:
+        Examples:
             >>> lattice = torchops.Lattice(torch.randn(1, 2, 50), query=torch.randn(1, 2, 7))
             >>> at_queries = lattice.filter(torch.rand(4, 3, 50))
             >>> at_queries.shape, lattice.filter(at_queries, transpose=True).shape

@@ -40,7 +40,7 @@ def cross_entropy(
     inplace_backward: bool = False,
     dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """A fused drop-in for :func:`torch.nn.functional.cross_entropy`.
+    """A fused drop-in for `torch.nn.functional.cross_entropy`.
 
     Forward reads the logits once and keeps a few numbers per row; backward reads them once more and
     writes the gradient. DTensors may be sharded over rows or classes, and give a DTensor.
@@ -72,7 +72,7 @@ def cross_entropy(
         ValueError: a shape, a device or an option's value is wrong.
         IndexError: a class index is out of range. On CUDA that is a device-side assertion.
 
-    Example:
+    Examples:
         >>> logits = torch.tensor([[1.0, 2.0, 3.0], [11.0, 7.0, 5.0]])
         >>> torchops.cross_entropy(logits, torch.tensor([2, 0]))
         tensor(0.2141)
@@ -130,10 +130,10 @@ def _is_one_label_in_a_list(input: object, target: object) -> bool:
 
 
 class SoftmaxCrossEntropyFunction(PublicFunction):
-    """``SoftmaxCrossEntropyFunction.apply(input, target)[0]`` is :func:`cross_entropy` with
-    ``reduction="none"``, as a :class:`torch.autograd.Function`. Its other results are private.
+    """``SoftmaxCrossEntropyFunction.apply(input, target)[0]`` is `cross_entropy` with
+    ``reduction="none"``, as a `torch.autograd.Function`. Its other results are private.
 
-    Example:
+    Examples:
         >>> logits = torch.tensor([[1.0, 2.0, 3.0], [11.0, 7.0, 5.0]])
         >>> torchops.SoftmaxCrossEntropyFunction.apply(logits, torch.tensor([2, 0]))[0]
         tensor([0.4076, 0.0206])
@@ -157,12 +157,12 @@ def _loss_of_each_row(input: Tensor, target: Tensor) -> CrossEntropy.Inputs:
 
 
 class CrossEntropyLoss(LossModule):
-    """:func:`cross_entropy` as a Module: a drop-in for :class:`torch.nn.CrossEntropyLoss`.
+    """`cross_entropy` as a Module: a drop-in for `torch.nn.CrossEntropyLoss`.
 
     It takes that function's options, and ``forward(input, target)`` has its shapes and errors.
     ``weight`` is a buffer, so it follows ``.to()`` and is in the ``state_dict``.
 
-    Example:
+    Examples:
         >>> criterion = torchops.CrossEntropyLoss(ignore_index=255)
         >>> criterion(torch.zeros(1, 4, 8, 8), torch.ones(1, 8, 8, dtype=torch.uint8))
         tensor(1.3863)

@@ -40,7 +40,7 @@ def linear_kl_div(
     """The distillation loss KL(teacher || student) of two output layers, a chunk of tokens at a
     time, so that neither's full logits exist.
 
-    As in :func:`linear_cross_entropy`, ``"mean"`` and ``"sum"`` compute the gradients in forward.
+    As in `linear_cross_entropy`, ``"mean"`` and ``"sum"`` compute the gradients in forward.
 
     Args:
         input: the student's features ``(..., H)``; float32, float64, float16 or bfloat16.
@@ -54,7 +54,7 @@ def linear_kl_div(
         mask: bool ``(...)``. Tokens where it is False count for nothing, whatever they hold.
         reduction: ``"none"``, ``"sum"``, or ``"mean"`` over the tokens that count, which over
             nothing is 0.
-        chunk_size: tokens at a time, as in :func:`linear_cross_entropy`.
+        chunk_size: tokens at a time, as in `linear_cross_entropy`.
 
     Returns:
         One number, or ``(...)`` for ``"none"``. It is float32, or float64 for a float64 input.
@@ -63,7 +63,7 @@ def linear_kl_div(
         TypeError: an argument has the wrong type or dtype.
         ValueError: a shape, a device or an option's value is wrong.
 
-    Example:
+    Examples:
         >>> hidden, student = torch.ones(4, 1), torch.zeros(3, 1)
         >>> teacher = torch.tensor([[1.0], [2.0], [3.0]])
         >>> torchops.linear_kl_div(hidden, student, hidden, teacher)

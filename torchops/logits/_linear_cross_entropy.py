@@ -48,7 +48,7 @@ def linear_cross_entropy(
     chunk_size: int | None = None,
     group: "dist.ProcessGroup | None" = None,
 ) -> Tensor:
-    """:func:`cross_entropy` of ``F.linear(input, linear_weight, linear_bias)``, a chunk of rows at
+    """`cross_entropy` of ``F.linear(input, linear_weight, linear_bias)``, a chunk of rows at
     a time, so that the full logits never exist.
 
     For ``"mean"`` and ``"sum"``, forward also computes the gradients that are needed, so evaluate
@@ -61,11 +61,11 @@ def linear_cross_entropy(
         target: class indices ``(...)``, or float probabilities ``(..., V)``.
         linear_bias: ``(V,)``.
         weight: ``(V,)``, a factor for each class. It and the options from ``ignore_index`` to
-            ``logit_scale`` are those of :func:`cross_entropy`.
+            ``logit_scale`` are those of `cross_entropy`.
         chunk_size: rows at a time. By default their logits take about ``2 * V * H`` bytes.
         group: a process group, such as ``dist.group.WORLD``, over which the classes are spread.
             ``linear_weight`` and ``linear_bias`` are then this rank's classes, and the rest is as
-            in :func:`vocab_parallel_cross_entropy`. The input's gradient comes back summed over
+            in `vocab_parallel_cross_entropy`. The input's gradient comes back summed over
             the ranks. DTensors need no group: they may be sharded over rows, classes or both.
 
     Returns:
@@ -76,7 +76,7 @@ def linear_cross_entropy(
         ValueError: a shape, a device or an option's value is wrong.
         IndexError: a class index is out of range. On CUDA that is a device-side assertion.
 
-    Example:
+    Examples:
         >>> hidden, embedding = torch.randn(2, 16, 32), torch.zeros(1000, 32)
         >>> torchops.linear_cross_entropy(hidden, embedding, torch.randint(1000, (2, 16)))
         tensor(6.9078)
@@ -150,17 +150,17 @@ def _on_mesh(
 
 
 class LinearCrossEntropyLoss(LossModule):
-    """An output layer and its loss: :func:`linear_cross_entropy` as a Module.
+    """An output layer and its loss: `linear_cross_entropy` as a Module.
 
     It takes that function's options, and ``forward(input, target)`` has its shapes and errors.
-    ``.linear`` is an :class:`torch.nn.Linear`: tie its weight to an embedding, or call it for the
+    ``.linear`` is an `torch.nn.Linear`: tie its weight to an embedding, or call it for the
     logits. ``weight``, the class weights, is a buffer.
 
     The result is always the loss of ``.linear(input)``. If that call is more than a product, as
     with hooks, pruning or an adapter, it is made: then all the logits are held, and a warning says
     so once.
 
-    Example:
+    Examples:
         >>> embedding = torch.nn.Embedding(1000, 32)
         >>> head = torchops.LinearCrossEntropyLoss(32, 1000, reduction="none")
         >>> head.linear.weight = embedding.weight

@@ -21,7 +21,7 @@ from torchops.logits._mesh import Spread, has_dtensor
 
 
 def softmax(input: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
-    """Returns ``exp(input) / exp(input).sum(dim)``, as :func:`torch.softmax` does.
+    """Returns ``exp(input) / exp(input).sum(dim)``, as `torch.softmax` does.
 
     Args:
         input: any shape and strides; float32, float64, float16 or bfloat16. A DTensor stays
@@ -37,7 +37,7 @@ def softmax(input: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor
         TypeError: ``input`` or ``dtype`` is not of a float type, or ``dim`` is not an integer.
         ValueError: ``input`` has no axis ``dim``.
 
-    Example:
+    Examples:
         >>> torchops.softmax(torch.tensor([[1.0, 2.0, 3.0]]), dim=1)
         tensor([[0.0900, 0.2447, 0.6652]])
     """
@@ -47,11 +47,11 @@ def softmax(input: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor
 
 
 def log_softmax(input: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
-    """Returns the logarithm of :func:`softmax`, whose arguments and errors it shares.
+    """Returns the logarithm of `softmax`, whose arguments and errors it shares.
 
     It stays finite where the probabilities themselves would underflow.
 
-    Example:
+    Examples:
         >>> torchops.log_softmax(torch.tensor([[0.0, 200.0]]), dim=1)
         tensor([[-200.,    0.]])
     """
@@ -105,12 +105,12 @@ def _checked_axis(input: Tensor, dim: int) -> int:
 
 
 class SoftmaxFunction(PublicFunction):
-    """``SoftmaxFunction.apply(input, dim, log)`` is :func:`softmax`, or with ``log``,
-    :func:`log_softmax`, as a :class:`torch.autograd.Function`.
+    """``SoftmaxFunction.apply(input, dim, log)`` is `softmax`, or with ``log``,
+    `log_softmax`, as a `torch.autograd.Function`.
 
     ``input`` has one axis or more, and the result has its shape and dtype.
 
-    Example:
+    Examples:
         >>> torchops.SoftmaxFunction.apply(torch.zeros(1, 4), 1, False)
         tensor([[0.2500, 0.2500, 0.2500, 0.2500]])
     """
@@ -143,7 +143,7 @@ class SoftmaxActivation(nn.Module):
     Raises:
         ValueError: the mode is unknown, or the input has the wrong number of axes for it.
 
-    Example:
+    Examples:
         >>> torchops.SoftmaxActivation("channel")(torch.zeros(1, 2, 3))
         tensor([[[0.5000, 0.5000, 0.5000],
                  [0.5000, 0.5000, 0.5000]]])

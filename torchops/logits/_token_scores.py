@@ -45,7 +45,7 @@ def linear_token_scores(
     """Scores each token by ``F.linear(input, linear_weight, linear_bias)``, in one pass and without
     the full logits, as preference tuning, reinforcement learning and accuracy need.
 
-    The arguments and errors are those of :func:`linear_cross_entropy`, but ``target`` holds only
+    The arguments and errors are those of `linear_cross_entropy`, but ``target`` holds only
     class indices. For a sampling temperature, pass its reciprocal as ``logit_scale``.
 
     Returns:
@@ -54,7 +54,7 @@ def linear_token_scores(
         ``logsumexp``; and their ``argmax``. The last three cover ignored tokens too. The first
         three are differentiable, and are float32, or float64 for a float64 input.
 
-    Example:
+    Examples:
         >>> hidden, embedding = torch.ones(2, 1), torch.tensor([[1.0], [2.0], [3.0]])
         >>> scores = torchops.linear_token_scores(hidden, embedding, torch.tensor([2, -100]))
         >>> scores.log_prob, scores.entropy, scores.argmax

@@ -30,7 +30,7 @@ def vocab_parallel_cross_entropy(
     logit_scale: float = 1.0,
     inplace_backward: bool = False,
 ) -> Tensor:
-    """:func:`cross_entropy` of logits whose classes are spread over the ranks of a process group.
+    """`cross_entropy` of logits whose classes are spread over the ranks of a process group.
 
     Every rank calls it, and gets the same loss. Each then calls backward with the same upstream
     gradient, and gets the gradient of its own shard. Forward gathers five numbers per row;
@@ -43,7 +43,7 @@ def vocab_parallel_cross_entropy(
             rank's part of the probabilities, ``(..., V_shard)``.
         group: the process group. None is the default one.
         weight: a factor for each class: all of them, ``(V,)``, or this rank's, ``(V_shard,)``.
-            The options after it are those of :func:`cross_entropy`.
+            The options after it are those of `cross_entropy`.
 
     Returns:
         One number, or ``(...)`` for ``"none"``. It is float32, or float64 for a float64 input.
@@ -57,7 +57,7 @@ def vocab_parallel_cross_entropy(
     a group's first call. Later calls never wait for the GPU, so ranks that disagree and labels out
     of range then fail a device-side assertion.
 
-    Example:
+    Examples:
         >>> import torch.distributed as dist
         >>> dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
         >>> shard = torch.tensor([[1.0, 2.0, 3.0, 4.0]])

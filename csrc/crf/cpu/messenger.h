@@ -8,30 +8,16 @@
 #include "crf/mean_field.h"
 #include "lattice/cpu/chains.h"
 #include "lattice/cpu/steps.h"
+#include "lattice/panels.h"
 
 namespace torchops::crf {
 
 using lattice::Chunk;
 using lattice::Lookahead;
+using lattice::Panel;
+using lattice::plan_panels;
 using lattice::Stencil;
 using lattice::TableLookahead;
-
-// As many classes as one table row holds.
-struct Panel {
-  int first;
-  int count;
-  int width;
-};
-
-template <class T>
-std::vector<Panel> plan_panels(int classes) {
-  std::vector<Panel> panels;
-  for (int first = 0; first < classes; first += lattice::kMaxWidth<T>) {
-    const int count = std::min(lattice::kMaxWidth<T>, classes - first);
-    lattice::visit_width<T>(count, [&]<int Width>() { panels.push_back({first, count, Width}); });
-  }
-  return panels;
-}
 
 template <class T>
 class Messenger {

@@ -24,7 +24,7 @@ __device__ __forceinline__ void load_block(Piece<T> (&block)[Width][PerRow], con
 
 template <class T, int Width>
 __global__ void __launch_bounds__(kTilePoints, 3)
-    collect_messages(RepeatedGrid grid, Panels panels, const __grid_constant__ Inbox<T> inbox,
+    collect_messages(RepeatedGrid grid, EvenPanels panels, const __grid_constant__ Inbox<T> inbox,
                      T* messages, bool accumulate) {
   constexpr int kPerRow = lattice::kPieces<T, Width>;
   constexpr int kLength = Piece<T>::kLength;
@@ -71,7 +71,7 @@ __global__ void __launch_bounds__(kTilePoints, 3)
 }  // namespace
 
 template <class T>
-void collect(const Panels& panels, const Inbox<T>& inbox, T* messages, bool accumulate) {
+void collect(const EvenPanels& panels, const Inbox<T>& inbox, T* messages, bool accumulate) {
   const RepeatedGrid grid(panels.points, kTilePoints);
   lattice::visit_width<T>(panels.width, [&]<int Width>() {
     cuda::launch(collect_messages<T, Width>, grid.times(panels.batch, kTilePoints), grid, panels,
@@ -79,7 +79,7 @@ void collect(const Panels& panels, const Inbox<T>& inbox, T* messages, bool accu
   });
 }
 
-template void collect(const Panels&, const Inbox<float>&, float*, bool);
-template void collect(const Panels&, const Inbox<double>&, double*, bool);
+template void collect(const EvenPanels&, const Inbox<float>&, float*, bool);
+template void collect(const EvenPanels&, const Inbox<double>&, double*, bool);
 
 }  // namespace torchops::crf

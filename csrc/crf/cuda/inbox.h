@@ -14,7 +14,7 @@ using lattice::TileSpan;
 
 // The classes go in panels of one width, which the lattice's kernels take for further groups of the
 // batch. So one launch serves any number of classes.
-struct Panels {
+struct EvenPanels {
   int64_t batch;
   int64_t points;
   int classes;
@@ -42,7 +42,7 @@ struct Inbox {
   // Writes one panel of the messages to `tile`, or `adds` it to what this thread wrote there. A
   // matrix is left for the caller to apply.
   template <int Width>
-  __device__ __forceinline__ void deliver(PointTile<T, Width>& tile, const Panels& panels,
+  __device__ __forceinline__ void deliver(PointTile<T, Width>& tile, const EvenPanels& panels,
                                           int panel, const TileSpan& span, bool adds) const {
     TileSpan in_table = span;
     in_table.batch += panel * panels.batch;
@@ -66,6 +66,6 @@ struct Inbox {
 
 // Writes one term's messages to a (batch, classes, points) array, or adds them to it.
 template <class T>
-void collect(const Panels& panels, const Inbox<T>& inbox, T* messages, bool accumulate);
+void collect(const EvenPanels& panels, const Inbox<T>& inbox, T* messages, bool accumulate);
 
 }  // namespace torchops::crf

@@ -12,8 +12,8 @@ namespace {
 
 // As few as hold the classes, and then as narrow as they can be.
 template <class T>
-Panels plan_panels(const MeanField<T>& problem) {
-  Panels panels{problem.batch, problem.points, problem.classes};
+EvenPanels plan_even_panels(const MeanField<T>& problem) {
+  EvenPanels panels{problem.batch, problem.points, problem.classes};
   panels.count = ceil_div(problem.classes, lattice::kMaxWidth<T>);
   lattice::visit_width<T>(ceil_div(problem.classes, panels.count),
                           [&]<int Width>() { panels.width = Width; });
@@ -24,7 +24,7 @@ Panels plan_panels(const MeanField<T>& problem) {
 template <class T>
 class Messenger {
  public:
-  Messenger(const Term<T>& term, const Panels& panels)
+  Messenger(const Term<T>& term, const EvenPanels& panels)
       : term_(term),
         groups_(panels.count * panels.batch / term.topology.items),
         width_(panels.width),
@@ -96,7 +96,7 @@ bool start(Update<T> step) {
 template <class T>
 bool run(const MeanField<T>& problem) {
   if (problem.batch == 0 || problem.points == 0) return true;
-  const Panels panels = plan_panels(problem);
+  const EvenPanels panels = plan_even_panels(problem);
   std::vector<Messenger<T>> messengers;
   int64_t largest_table = 0;
   for (const Term<T>& term : problem.terms) {

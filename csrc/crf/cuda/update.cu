@@ -16,8 +16,9 @@ constexpr T kInfinity = std::numeric_limits<T>::infinity();
 
 // One panel of a thread's point, with `padding` past the last class.
 template <class T, int Width>
-__device__ __forceinline__ void load_panel(T (&values)[Width], const T* array, const Panels& panels,
-                                           int panel, const TileSpan& span, T padding) {
+__device__ __forceinline__ void load_panel(T (&values)[Width], const T* array,
+                                           const EvenPanels& panels, int panel,
+                                           const TileSpan& span, T padding) {
   const T* first = array + panels.place(span, panel * Width);
 #pragma unroll
   for (int column = 0; column < Width; ++column) {
@@ -28,7 +29,8 @@ __device__ __forceinline__ void load_panel(T (&values)[Width], const T* array, c
 
 template <class T, int Width>
 __device__ __forceinline__ void store_panel(const T (&values)[Width], T* array,
-                                            const Panels& panels, int panel, const TileSpan& span) {
+                                            const EvenPanels& panels, int panel,
+                                            const TileSpan& span) {
   if (static_cast<int>(threadIdx.x) >= span.count) return;
   T* first = array + panels.place(span, panel * Width);
 #pragma unroll
@@ -39,7 +41,7 @@ __device__ __forceinline__ void store_panel(const T (&values)[Width], T* array,
 
 template <class T, int Width>
 __device__ __forceinline__ void store_rows(const T (&values)[Width], Piece<T>* rows,
-                                           PointTile<T, Width>& tile, const Panels& panels,
+                                           PointTile<T, Width>& tile, const EvenPanels& panels,
                                            int panel, const TileSpan& span) {
 #pragma unroll
   for (int column = 0; column < Width; ++column) {
@@ -99,7 +101,7 @@ template <class T, int Width, bool OnePanel>
 __global__ void __launch_bounds__(kTilePoints, kBlocks<T, OnePanel>)
     update_tile(RepeatedGrid grid, const __grid_constant__ Update<T> step) {
   __shared__ PointTile<T, Width> tile;
-  const Panels& panels = step.panels;
+  const EvenPanels& panels = step.panels;
   const TileSpan span(grid, panels.points);
   const int last = OnePanel ? 0 : panels.count - 1;
   const bool exists = static_cast<int>(threadIdx.x) < span.count;
@@ -149,7 +151,7 @@ __global__ void __launch_bounds__(kTilePoints, kBlocks<T, OnePanel>)
 
 template <class T, int Width>
 __global__ void __launch_bounds__(kTilePoints)
-    pack_tile(RepeatedGrid grid, Panels panels, const T* probabilities, Piece<T>* rows) {
+    pack_tile(RepeatedGrid grid, EvenPanels panels, const T* probabilities, Piece<T>* rows) {
   __shared__ PointTile<T, Width> tile;
   const TileSpan span(grid, panels.points);
   for (int panel = 0; panel < panels.count; ++panel) {
@@ -172,7 +174,7 @@ void update(const Update<T>& step) {
 }
 
 template <class T>
-void pack(const Panels& panels, const T* probabilities, Piece<T>* rows) {
+void pack(const EvenPanels& panels, const T* probabilities, Piece<T>* rows) {
   const RepeatedGrid grid(panels.points, kTilePoints);
   lattice::visit_width<T>(panels.width, [&]<int Width>() {
     cuda::launch(pack_tile<T, Width>, grid.times(panels.batch, kTilePoints), grid, panels,
@@ -182,7 +184,7 @@ void pack(const Panels& panels, const T* probabilities, Piece<T>* rows) {
 
 template void update(const Update<float>&);
 template void update(const Update<double>&);
-template void pack(const Panels&, const float*, Piece<float>*);
-template void pack(const Panels&, const double*, Piece<double>*);
+template void pack(const EvenPanels&, const float*, Piece<float>*);
+template void pack(const EvenPanels&, const double*, Piece<double>*);
 
 }  // namespace torchops::crf

@@ -19,7 +19,7 @@ struct GridInbox {
 
 template <class T>
 struct Update {
-  Panels panels;
+  EvenPanels panels;
   const T* logits;
   // (batch, points): each point's largest logit, beside which its messages might be rounded away.
   // The first update, which has no messages, writes it.
@@ -42,6 +42,6 @@ void update(const Update<T>& step);
 
 // Makes the rows of a Q that is given, (batch, classes, points).
 template <class T>
-void pack(const Panels& panels, const T* probabilities, Piece<T>* rows);
+void pack(const EvenPanels& panels, const T* probabilities, Piece<T>* rows);
 
 }  // namespace torchops::crf

@@ -48,7 +48,7 @@ _MAX_VALUES = 2**60  # torch counts their bytes in 64 bits
 class KernelType(IntEnum):
     """Only mattered to densecrf's own training, so it changes nothing.
 
-    Example:
+    Examples:
         >>> KernelType.DIAG_KERNEL is DIAG_KERNEL
         True
     """
@@ -61,7 +61,7 @@ class KernelType(IntEnum):
 class NormalizationType(IntEnum):
     """Where messages are divided by the filtered ones: before the filter, after, or half each.
 
-    Example:
+    Examples:
         >>> DenseCRF2D(4, 3, 2).addPairwiseGaussian(3, 1, normalization=NORMALIZE_AFTER)
     """
 
@@ -76,9 +76,9 @@ NO_NORMALIZATION, NORMALIZE_BEFORE, NORMALIZE_AFTER, NORMALIZE_SYMMETRIC = Norma
 
 
 class Unary:
-    """The base class of the energies that :meth:`DenseCRF.setUnary` takes.
+    """The base class of the energies that `DenseCRF.setUnary` takes.
 
-    Example:
+    Examples:
         >>> isinstance(ConstUnary([[0.0], [1.0]]), Unary)
         True
     """
@@ -92,7 +92,7 @@ class ConstUnary(Unary):
     Raises:
         TypeError: ``u`` does not hold real numbers.
 
-    Example:
+    Examples:
         >>> DenseCRF(1, 2).setUnary(ConstUnary([[0.0], [1.0]]))
     """
 
@@ -106,7 +106,7 @@ class LogisticUnary(Unary):
     Raises:
         ValueError: the two do not multiply.
 
-    Example:
+    Examples:
         >>> DenseCRF(3, 2).setUnary(LogisticUnary([[1.0], [-1.0]], [[0.5, 0.0, 2.0]]))
     """
 
@@ -141,7 +141,7 @@ class DenseCRF:
         TypeError: an array does not hold real numbers.
         ValueError: a shape is wrong, or a value is NaN.
 
-    Example:
+    Examples:
         >>> crf = DenseCRF(3, 2)
         >>> crf.setUnaryEnergy([[0, 1, 0], [2, 0, 2]])
         >>> crf.addPairwiseEnergy([[0.0, 0.1, 0.2]], compat=5)
@@ -208,7 +208,7 @@ class DenseCRF:
 
     @safe_after_fork
     def setUnary(self, u: Unary) -> None:
-        """Sets the energies to those of a :class:`ConstUnary` or a :class:`LogisticUnary`."""
+        """Sets the energies to those of a `ConstUnary` or a `LogisticUnary`."""
         if not isinstance(u, (ConstUnary, LogisticUnary)):
             raise TypeError(f"u must be a ConstUnary or a LogisticUnary, got {type(u).__name__}")
         self._set_energy(u._energy)
@@ -279,7 +279,7 @@ class DenseCRF:
         return self._infer(checked_iterations("niter", truncated_count("niter", niter, 0)))
 
     def startInference(self) -> tuple[_Array, _Array, _Array]:
-        """The first ``Q``, and two arrays that :meth:`stepInference` accepts and does not need."""
+        """The first ``Q``, and two arrays that `stepInference` accepts and does not need."""
         return self.inference(0), np.empty((0, 0), np.float32), np.empty((0, 0), np.float32)
 
     @safe_after_fork
@@ -301,9 +301,9 @@ class DenseCRF:
 class DenseCRF2D(DenseCRF):
     """A CRF over an image ``w`` wide and ``h`` high. Pixel (x, y) is point ``y * w + x``.
 
-    Its shapes and errors are those of :class:`DenseCRF`, with ``nvar = w * h``.
+    Its shapes and errors are those of `DenseCRF`, with ``nvar = w * h``.
 
-    Example:
+    Examples:
         >>> crf = DenseCRF2D(4, 1, 2)
         >>> crf.setUnaryEnergy([[0, 0, 1, 0], [2, 2, 0, 2]])
         >>> crf.addPairwiseGaussian(sxy=3, compat=3)

@@ -38,7 +38,7 @@ def unary_from_labels(
         ValueError: ``gt_prob`` is not between 0 and 1, or ``n_labels`` is below 2.
         IndexError: a label is out of range.
 
-    Example:
+    Examples:
         >>> unary_from_labels([0, 1], 2, gt_prob=0.9).round(2)
         array([[0.69, 0.11],
                [0.69, 2.3 ]], dtype=float32)
@@ -68,7 +68,7 @@ def unary_from_softmax(sm: Any, scale: float | None = None, clip: float | None =
         ValueError: ``sm`` has no labels, ``scale`` is not above 0 and at most 1, or ``clip`` is not
             below 1.
 
-    Example:
+    Examples:
         >>> unary_from_softmax([[0.9], [0.1]]).round(2)
         array([[0.11],
                [2.3 ]], dtype=float32)
@@ -90,9 +90,9 @@ def unary_from_softmax(sm: Any, scale: float | None = None, clip: float | None =
 
 
 def compute_unary(labels: Any, M: int, GT_PROB: float = 0.5) -> _Array:
-    """An older name for :func:`unary_from_labels`, with its shapes and errors.
+    """An older name for `unary_from_labels`, with its shapes and errors.
 
-    Example:
+    Examples:
         >>> compute_unary([[1, 2], [0, 3]], 3).shape
         (3, 4)
     """
@@ -100,9 +100,9 @@ def compute_unary(labels: Any, M: int, GT_PROB: float = 0.5) -> _Array:
 
 
 def softmax_to_unary(sm: Any, GT_PROB: float = 1) -> _Array:
-    """An older name for :func:`unary_from_softmax`, with its shapes and errors. It does not clip.
+    """An older name for `unary_from_softmax`, with its shapes and errors. It does not clip.
 
-    Example:
+    Examples:
         >>> softmax_to_unary([[0.9], [0.1]]).shape
         (2, 1)
     """
@@ -116,7 +116,7 @@ def create_pairwise_gaussian(sdims: Any, shape: Sequence[int]) -> _Array:
         ValueError: ``shape`` has no axis, a sigma is not positive, or there is neither one nor one
             for each axis.
 
-    Example:
+    Examples:
         >>> create_pairwise_gaussian((1, 2), (2, 2))
         array([[0. , 0. , 1. , 1. ],
                [0. , 0.5, 0. , 0.5]], dtype=float32)
@@ -139,7 +139,7 @@ def create_pairwise_bilateral(sdims: Any, schan: Any, img: Any, chdim: int = -1)
     Raises:
         ValueError: a sigma is not positive, there are too many, or ``chdim`` is not an axis.
 
-    Example:
+    Examples:
         >>> create_pairwise_bilateral(80, 13, torch.zeros(4, 6, 3).numpy(), chdim=2).shape
         (5, 24)
     """
