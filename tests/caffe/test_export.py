@@ -155,6 +155,18 @@ def test_in_onnx_windows_follow_the_bottoms_size(dynamo, tmp_path):
             assert_close(actual, expected)
 
 
+@pytest.mark.parametrize("is_dynamic", [False, True])
+@pytest.mark.parametrize("axes", [0, 4])
+def test_the_older_exporter_sums_a_deconvolutions_overlaps(axes, is_dynamic, tmp_path):
+    x = torch.randn(2, 2, *[3] * axes)
+    fields = conv(4, 3, "stride: 2 pad: 1 group: 2")
+    net = CaffeNet(inputs(data=x.shape) + layer("Deconvolution", "data", "up", fields))
+    sizes = {"dynamic_axes": {"data": [0, *range(2, 2 + axes)]}} if is_dynamic else {}
+    run = onnx_runner(net, (x,), tmp_path / "n.onnx", dynamo=False, input_names=["data"], **sizes)
+    x = torch.randn(3, 2, *(4, 3, 5, 2)[:axes]) if is_dynamic else -x
+    assert_close(run(x)[0], net(x)["up"])
+
+
 def test_the_older_exporter_takes_a_batch_norm_whose_channels_it_cannot_infer(tmp_path):
     text = inputs(data=(2, 4, 3, 3)) + layer("Slice", "data", "a b") + layer("BatchNorm", "a", "bn")
     net, x = CaffeNet(text, phase="train"), torch.randn(2, 4, 3, 3)

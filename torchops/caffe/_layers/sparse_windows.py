@@ -59,9 +59,11 @@ def to_columns(image: Tensor, axes: Sequence[Taps]) -> Tensor:
 def from_columns(columns: Tensor, axes: Sequence[Taps]) -> Tensor:
     """The adjoint of `to_columns`, with the windows on one axis."""
     places, sizes = _places(axes, columns.device), [axis.size for axis in axes]
-    values = torch.unflatten(columns, 1, (-1, places.shape[0])).flatten(2)
+    # With `unflatten`, `index_add` or `scatter_add`, ONNX's tracing exporter fails or sums wrongly.
+    values = columns.reshape(columns.shape[0], columns.shape[1] // places.shape[0], places.numel())
     image = values.new_zeros(*values.shape[:2], math.prod(sizes) + 1)
-    return image.index_add(2, places.flatten(), values)[..., :-1].reshape(*image.shape[:2], *sizes)
+    sums = image.scatter_reduce(2, places.flatten().expand_as(values), values, "sum").view_as(image)
+    return sums[..., :-1].reshape(*image.shape[:2], *sizes)
 
 
 class Clipped(NamedTuple):
