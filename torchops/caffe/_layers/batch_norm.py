@@ -14,32 +14,30 @@ from torchops.caffe._layers.base import Blob, Layer, Shapes, Tensors
 from torchops.caffe._layers.dtypes import widened
 
 
-def _by_moments(x: Tensor, mean: Tensor, variance: Tensor, eps: float, *affine: Tensor) -> Tensor:
-    if not affine and modes.is_jit_traced():
+def _normalized(x: Tensor, moments: Tensors, affine: Tensors, eps: float, measures: bool) -> Tensor:
+    """By the mean and variance in `moments`. If it `measures`, the batch's own replace them."""
+    if not affine and (measures or modes.is_jit_traced()):
         # ONNX needs both, and the tracing exporter cannot always size them.
-        affine = torch.ones_like(mean), torch.zeros_like(mean)
-    weight, bias = affine or (None, None)
+        affine = torch.ones_like(moments[0]), torch.zeros_like(moments[0])
+    (weight, bias), (mean, variance) = affine or (None, None), moments
     cudnn = x.is_cuda and torch.backends.cudnn.enabled
-    return torch.batch_norm(x, weight, bias, mean, variance, False, 0.0, eps, cudnn)
+    return torch.batch_norm(x, weight, bias, mean, variance, measures, float(measures), eps, cudnn)
 
 
-def _by_batch(x: Tensor, like: Tensor, eps: float, *affine: Tensor) -> Tensors:
+def _by_batch(x: Tensor, like: Tensor, affine: Tensors, eps: float) -> Tensors:
     """The top, and the batch's mean and unbiased variance, which are shaped as `like`."""
     mean, variance = torch.zeros_like(like), torch.zeros_like(like)
     if x.numel() == x.shape[1]:  # one value a channel, whose variance torch takes for NaN
-        return _by_moments(x - x, mean, variance, eps, *affine), x.flatten(), variance
-    weight, bias = affine or (torch.ones_like(like), torch.zeros_like(like))
-    cudnn = x.is_cuda and torch.backends.cudnn.enabled
-    # With a momentum of 1 the two become the batch's own.
-    return torch.batch_norm(x, weight, bias, mean, variance, True, 1.0, eps, cudnn), mean, variance
+        return _normalized(x - x, (mean, variance), affine, eps, False), x.flatten(), variance
+    return _normalized(x, (mean, variance), affine, eps, True), mean, variance
 
 
 def _by_averages(x: Tensor, blobs: Tensors, eps: float, kept: Tensor | float | None) -> Tensor:
     """From mean, variance, weight and bias. With `kept`, the averages' share, by the batch."""
     mean, variance, *affine = (widened(blob).view(-1) for blob in blobs)
     if kept is None:
-        return _by_moments(x, mean, variance, eps, *affine)
-    top, batch_mean, unbiased = _by_batch(x, mean, eps, *affine)
+        return _normalized(x, (mean, variance), affine, eps, False)
+    top, batch_mean, unbiased = _by_batch(x, mean, affine, eps)
     if x.numel() > 0:
         with torch.no_grad():
             mean.mul_(kept).add_(batch_mean * (1 - kept))
@@ -78,6 +76,7 @@ class BatchNorm(Layer):
 
     def blobs(self, shapes: Shapes) -> list[Blob]:
         channels, zeros = shapes[0][1:2] or (1,), constant(0.0)
+        self.require(channels[0] or not self.is_nvidias, "the bottom has no channels")
         fillers = self.options.scale_filler or constant(1.0), self.options.bias_filler or zeros
         sums = [(channels, zeros), (channels, zeros), ((1,), constant(self.is_nvidias))]
         return sums + [(channels, fill) for fill in fillers]
@@ -100,9 +99,9 @@ class BatchNorm(Layer):
         is_counted = count.is_cpu and modes.is_concrete(count) and count.item()
         if not training if options.use_global_stats is None else options.use_global_stats:
             divisor = count if is_counted else count.masked_fill(count == 0, 1)
-            mean, variance = mean_sum / divisor, variance_sum / divisor
-            return [_by_moments(x, mean, variance, options.eps, *affine)]
-        top, mean, variance = _by_batch(x, mean_sum, options.eps, *affine)
+            moments = mean_sum / divisor, variance_sum / divisor
+            return [_normalized(x, moments, affine, options.eps, False)]
+        top, mean, variance = _by_batch(x, mean_sum, affine, options.eps)
         if x.numel() > 0:
             with torch.no_grad():
                 if not is_counted:
@@ -141,6 +140,7 @@ class BN(Layer):
         self.blob_names = ("weight", "bias", *self.statistics)
 
     def blobs(self, shapes: Shapes) -> list[Blob]:
+        self.require(shapes[0][1], "the bottom has no channels")
         options = self.options
         pspnets = options.slope_filler, options.bias_filler, constant(0.0), constant(options.frozen)
         fillers = pspnets if self.statistics else (options.scale_filler, options.shift_filler)
@@ -159,4 +159,4 @@ class BN(Layer):
             weight, bias = (blob.view(-1, *[1] * (x.dim() - 2)) for blob in blobs)
             return [torch.addcmul(bias, x, weight)]
         weight, bias = (widened(blob).view(-1) for blob in blobs)
-        return _by_batch(x, weight, 1e-9, weight, bias)[:1]  # the fork's fixed eps
+        return _by_batch(x, weight, (weight, bias), 1e-9)[:1]  # the fork's fixed eps

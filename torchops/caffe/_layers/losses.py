@@ -213,11 +213,8 @@ class MultinomialLogisticLoss(_OneLabelAnItem):
 class CenterLoss(_OneLabelAnItem, required="num_output"):
     """Half the squared distance to the class's centre (Wen et al., 2016)."""
 
-    center_loss_param = table(num_output=positive(), center_filler=filler(), axis=1)
+    center_loss_param = table(num_output=positive(), center_filler=filler(), axis=positive(1, 1))
     blob_names = ("centers",)
-
-    def setup(self) -> None:
-        self.require(self.options.axis == 1, "axis must be 1, as each item has one label")
 
     def blobs(self, shapes: Shapes) -> list[Blob]:
         return [((self.options.num_output, math.prod(shapes[0][1:])), self.options.center_filler)]

@@ -14,12 +14,11 @@ class Interp(Layer, bottoms=(1, 2)):
     interp_param = table(
         each("height width", count(0)),
         each("zoom_factor shrink_factor", positive()),
-        each("pad_beg pad_end", integer(0)),
+        each("pad_beg pad_end", integer(0, most=0)),
     )
 
     def setup(self) -> None:
         options = self.options
-        self.require(max(options.pad_beg, options.pad_end) <= 0, "pads must be 0 or negative")
         factors = (options.zoom_factor is not None) + (options.shrink_factor is not None)
         has_size = options.height > 0 and options.width > 0
         if self.num_bottoms == 2:

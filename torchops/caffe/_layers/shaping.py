@@ -16,18 +16,18 @@ def _replaced(shape: Shape, axis: int, size: int) -> Shape:
 class _Shaping(Layer):
     integer_bottoms = ALL
 
-    def axis_or_legacy(self, legacy_name: str) -> int:
+    def choose_axis(self, legacy_name: str) -> None:
         axis, legacy = self.options.axis, getattr(self.options, legacy_name)
         self.require(axis is None or legacy is None, f"takes axis or {legacy_name}, but not both")
-        return next(value for value in (axis, legacy, 1) if value is not None)
+        self.along: int = next(value for value in (axis, legacy, 1) if value is not None)
+        self.keeps_grid = self.along in (0, 1)
 
 
 class Concat(_Shaping, bottoms=(1, MANY)):
     concat_param = table(axis=integer(), concat_dim=count())
 
     def setup(self) -> None:
-        self.along = self.axis_or_legacy("concat_dim")
-        self.keeps_grid = self.along in (0, 1)
+        self.choose_axis("concat_dim")
 
     def top_shapes(self, shapes: Shapes) -> list[Shape]:
         axis = self.axis(self.along, shapes[0])
@@ -43,8 +43,7 @@ class Slice(_Shaping, tops=(1, MANY)):
     slice_param = table(axis=integer(), slice_dim=count(), slice_point=repeated(count()))
 
     def setup(self) -> None:
-        self.along = self.axis_or_legacy("slice_dim")
-        self.keeps_grid = self.along in (0, 1)
+        self.choose_axis("slice_dim")
         points = self.options.slice_point
         rising = [0, *points] == sorted({0, *points})
         self.require(rising, f"slice points must rise from above 0, got {points}")
