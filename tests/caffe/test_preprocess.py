@@ -8,6 +8,7 @@ import torch
 
 from tests.caffe import wire
 from tests.caffe.golden import assert_close, inputs, layer
+from tests.stored.test_stored import RELEASES, unpickled
 from torchops.caffe import CaffeError, CaffeNet, load
 
 IMAGES = torch.arange(2 * 3 * 5 * 6).view(2, 3, 5, 6).byte()
@@ -71,6 +72,13 @@ def test_the_name_chooses_among_data_layers():
             net.preprocess(IMAGES, name)
     with pytest.raises(ValueError, match="no data layer"):
         CaffeNet(inputs(**SHAPES)).preprocess(IMAGES)
+
+
+def test_a_pickle_without_its_data_layers_says_so():
+    net = unpickled(RELEASES["0.2.0"]["modules"]["torchops.caffe.CaffeNet"]["pickle"])
+    for old in (net, pickle.loads(pickle.dumps(net))):
+        with pytest.raises(ValueError, match=r"0\.2\.0 pickled this net without"):
+            old.preprocess(IMAGES)
 
 
 def test_ssds_images_must_come_resized():

@@ -51,7 +51,8 @@ def load(
             in a net with MultiStageMeanfield, and is refused in any other where the two differ.
         variables: values for the text's ``${NAME}`` and ``$NAME`` placeholders.
         input_shapes: shapes by blob name, for data layers, or in place of the declared ones.
-        stages, level: the rest of the state that ``include`` and ``exclude`` rules test.
+        stages: the stages that ``include`` and ``exclude`` rules test, beside the text's own.
+        level: the level that they test. None is the text's own.
         outputs: the blobs that a call returns. Only the layers and inputs that they need are
             built, so the others may be of unknown types. None is the whole net.
 
@@ -205,7 +206,7 @@ class CaffeNet(nn.Module):
         return {k: v for k, v in super().__getstate__().items() if k != "_graph"}  # type: ignore[no-untyped-call]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({"_respelled": {}, "_outputs": [], "_data_layers": {}} | state)  # type: ignore[no-untyped-call]
+        super().__setstate__({"_respelled": {}, "_outputs": [], "_data_layers": None} | state)  # type: ignore[no-untyped-call]
         self._derive()
 
     @property
@@ -305,6 +306,8 @@ class CaffeNet(nn.Module):
         check_tensor("images", images, BOTTOM_DTYPES)
         if images.dim() != 4 or 0 in images.shape[1:]:
             raise ValueError(f"images must have shape (N, C, H, W), got {tuple(images.shape)}")
+        if self._data_layers is None:
+            raise ValueError("0.2.0 pickled this net without its transform_param; load it anew")
         tops = list(self._data_layers)
         if not tops:
             raise ValueError("the net has no data layer, whose transform_param preprocess applies")
@@ -345,7 +348,7 @@ class CaffeNet(nn.Module):
             ...     'input: "data" input_shape { dim: [1, 2] }'
             ...     'layer { type: "Bias" bottom: "data" top: "sum" param { lr_mult: 2 } }'
             ... )
-            >>> torch.optim.SGD(net.param_groups(lr=0.1)).param_groups[0]["lr"]
+            >>> torch.optim.SGD(net.param_groups(lr=0.1)).param_groups[0].get("lr")
             0.2
         """
         rates = check_number("lr", lr), check_number("weight_decay", weight_decay)

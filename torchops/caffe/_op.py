@@ -51,8 +51,9 @@ class CaffeOp(BlobHolder):
 
     Args:
         prototxt: the layer's text, with or without ``layer { }`` around it.
-        num_data, num_weight, num_out: the numbers of bottoms, blobs and tops. None takes them
-            from the text; where that names no bottoms or tops, there is one.
+        num_data: the number of bottoms. None takes it from the text, or is 1 if that names none.
+        num_weight: the number of blobs. None takes it from the text.
+        num_out: the number of tops. None takes it from the text, or is 1 if that names none.
 
     Raises:
         CaffeError: the text is malformed, has an unknown type or field, or contradicts a count.

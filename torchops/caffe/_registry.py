@@ -36,7 +36,7 @@ def register_layer(type_name: str) -> Callable[[AnyFactory], AnyFactory]:
     Example:
         >>> @torchops.caffe.register_layer("Magnify")
         ... def magnify(spec, bottom_shapes):
-        ...     return torch.nn.Upsample(scale_factor=spec["magnify_param"]["times"])
+        ...     return torch.nn.Upsample(scale_factor=spec["magnify_param"].get("times", 1))
         >>> op = torchops.caffe.CaffeOp('type: "Magnify" magnify_param { times: 2 }')
         >>> op(torch.zeros(1, 3, 4, 4)).shape
         torch.Size([1, 3, 8, 8])

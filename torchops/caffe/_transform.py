@@ -39,20 +39,20 @@ def transform(spec: LayerSpec, images: Tensor, training: bool) -> Tensor:
     if options.mean_file and options.mean_value:
         raise spec.error("has both mean_file and mean_value")
     if options.resize_param:
-        size = [options.resize_param.get(name) for name in ("height", "width")]
-        require(shape[1:] == size, f"resized to {size}, as its resize_param says")
+        resized = [options.resize_param.get(name) for name in ("height", "width")]
+        require(shape[1:] == resized, f"resized to {resized}, as its resize_param says")
     mean = images.new_tensor(options.mean_value or [0.0])[:, None, None]
     require(len(mean) in (1, shape[0]), f"of {len(mean)} channels, one for each mean_value")
     if options.mean_file:
         mean = load_blob(spec.file("mean_file", options.mean_file)).to(images)
         require([1, *mean.shape][-4:] == [1, *shape], f"like its mean_file, {tuple(mean.shape)}")
     require(options.crop_size <= min(shape[1:]), f"no smaller than crop_size, {options.crop_size}")
-    images, draws = images - mean, {"size": (items, 1), "device": images.device}
-    for axis in (2, 3):
-        length = options.crop_size or images.shape[axis]
-        room, places = images.shape[axis] - length, torch.arange(length, device=images.device)
-        places = places + (torch.randint(room + 1, **draws) if training else room // 2)  # type: ignore[call-overload]
+    images, device = (images - mean).mul(options.scale), images.device
+    for axis, size in enumerate(shape[1:], 2):
+        room = size - (options.crop_size or size)
+        start = torch.randint(room + 1, (items, 1), device=device) if training else room // 2
+        places = start + torch.arange(size - room, device=device)
         if axis == 3 and training and options.mirror:
-            places = torch.where(torch.rand(**draws) < 0.5, places.flip(1), places)  # type: ignore[call-overload]
-        images = images.take_along_dim(places.view(-1, 1, 1, length).transpose(3, axis), axis)
-    return images * options.scale  # type: ignore[no-any-return]
+            places = torch.where(torch.rand(items, 1, device=device) < 0.5, places.flip(1), places)
+        images = images.take_along_dim(places.view(-1, 1, 1, size - room).transpose(3, axis), axis)
+    return images
