@@ -242,7 +242,7 @@ def load_blob(path: str | os.PathLike[str]) -> Tensor:
         OSError: it cannot be opened.
         TypeError: ``path`` is not a path.
 
-    Example:
+    Examples:
         >>> import pathlib, struct, tempfile
         >>> with tempfile.TemporaryDirectory() as folder:
         ...     path = pathlib.Path(folder, "mean.binaryproto")

@@ -29,7 +29,7 @@ class CaffeError(ValueError):
 
     The message names the file, the line or layer, and the cause.
 
-    Example:
+    Examples:
         >>> try:
         ...     torchops.caffe.CaffeOp('type: "ReLU" relu_param { slope: 0.1 }')
         ... except torchops.caffe.CaffeError as error:

@@ -17,14 +17,14 @@ class CaffeLoss(nn.Module):
     bottom, such as ContrastiveLoss, takes three tensors in Caffe's order.
 
     Args:
-        prototxt: the layer's text, as for :class:`CaffeOp`, whose shapes and errors apply.
+        prototxt: the layer's text, as for `CaffeOp`, whose shapes and errors apply.
         grad_scale: a number.
 
     Raises:
         CaffeError: also if the layer does not take a label or has no top.
         TypeError: ``grad_scale`` is not a number.
 
-    Example:
+    Examples:
         >>> criterion = torchops.caffe.CaffeLoss('type: "EuclideanLoss"', grad_scale=0.1)
         >>> data = torch.tensor([[3.0]], requires_grad=True)
         >>> loss = criterion(data, torch.tensor([[1.0]]))

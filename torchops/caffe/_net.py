@@ -57,7 +57,7 @@ def load(
             built, so the others may be of unknown types. None is the whole net.
 
     Returns:
-        A :class:`CaffeNet` with all its blobs built.
+        A `CaffeNet` with all its blobs built.
 
     Raises:
         CaffeError: a file is malformed or over a limit, a layer type or field is unknown, the
@@ -65,7 +65,7 @@ def load(
         TypeError, ValueError: another argument is wrong.
         OSError: a file cannot be opened.
 
-    Example:
+    Examples:
         >>> import pathlib, tempfile
         >>> text = 'input: "data" input_shape { dim: [1, 2] } '
         >>> text += 'layer { type: "Softmax" bottom: "data" top: "prob" }'
@@ -99,20 +99,20 @@ def _checked_names(name: str, value: Sequence[str]) -> tuple[str, ...]:
 
 
 class CaffeNet(nn.Module):
-    """A Caffe net as an ordinary Module. The constructor is :func:`load` for text in a string.
+    """A Caffe net as an ordinary Module. The constructor is `load` for text in a string.
 
     ``net(x)``, ``net(x, label)`` or ``net(data=x, label=y)`` returns ``{output name: tensor}``.
     The inputs may have any shapes that the weights fit, not only the declared ones. A call
-    raises as :class:`CaffeOp` does, and ``ValueError`` for a missing or unknown input.
+    raises as `CaffeOp` does, and ``ValueError`` for a missing or unknown input.
 
     Attributes:
-        layers: a ``ModuleDict`` of :class:`CaffeOp` by layer name. In a key, characters other than
+        layers: a ``ModuleDict`` of `CaffeOp` by layer name. In a key, characters other than
             letters, digits, ``/`` and ``-`` become ``_``, and a name that is taken, or is a
             keyword of Python, gets ``_2``.
         input_shapes: ``{name: shape}`` as declared or given, in the order of positional inputs.
         blob_shapes: the shape of every blob for those inputs.
 
-    Example:
+    Examples:
         >>> net = torchops.caffe.CaffeNet(
         ...     'layer { type: "Input" top: "data" input_param { shape { dim: [1, 3, 8, 8] } } }'
         ...     'layer { name: "conv" type: "Convolution" bottom: "data" top: "conv"'
@@ -254,14 +254,14 @@ class CaffeNet(nn.Module):
         values, except that a net's input is given as the first.
 
         Returns:
-            ``{name: tensor}`` for ``outputs``, which are :attr:`output_names` by default.
+            ``{name: tensor}`` for ``outputs``, which are `output_names` by default.
 
         Raises:
             ValueError: a name is not a blob's, an input that is needed is missing, or the net
                 ends in Silence and ``outputs`` is not given.
-            CaffeError, TypeError, IndexError: as a call of :class:`CaffeOp` does.
+            CaffeError, TypeError, IndexError: as a call of `CaffeOp` does.
 
-        Example:
+        Examples:
             >>> net = torchops.caffe.CaffeNet(
             ...     'input: "data" input_shape { dim: [1, 2] }'
             ...     'layer { type: "ReLU" bottom: "data" top: "score" }'
@@ -297,7 +297,7 @@ class CaffeNet(nn.Module):
             CaffeError: the images do not fit the layer, or its mean file or a field is unusable.
             TypeError, ValueError: an argument is wrong, or the net has no such data layer.
 
-        Example:
+        Examples:
             >>> text = 'layer { type: "Data" top: "x" transform_param { mean_value: 9 scale: 2 } }'
             >>> net = torchops.caffe.CaffeNet(text, input_shapes={"x": (1, 1, 1, 2)})
             >>> net.preprocess(torch.tensor([[[[8, 12]]]], dtype=torch.uint8))
@@ -318,12 +318,12 @@ class CaffeNet(nn.Module):
         return transform(read_layer(text, source), wide_images, self.training).to(like.dtype)
 
     def total_loss(self, outputs: Mapping[str, Tensor]) -> Tensor:
-        """Caffe's objective, a scalar: a call's ``outputs``, summed with :attr:`loss_weights`.
+        """Caffe's objective, a scalar: a call's ``outputs``, summed with `loss_weights`.
 
         Raises:
             ValueError: the net has no loss, or ``outputs`` lacks one.
 
-        Example:
+        Examples:
             >>> net = torchops.caffe.CaffeNet(
             ...     'input: "data" input_shape { dim: [1, 2] }'
             ...     'layer { type: "AbsVal" bottom: "data" top: "size" loss_weight: 0.5 }'
@@ -343,7 +343,7 @@ class CaffeNet(nn.Module):
         Raises:
             TypeError: ``lr`` or ``weight_decay`` is not a number.
 
-        Example:
+        Examples:
             >>> net = torchops.caffe.CaffeNet(
             ...     'input: "data" input_shape { dim: [1, 2] }'
             ...     'layer { type: "Bias" bottom: "data" top: "sum" param { lr_mult: 2 } }'
@@ -356,7 +356,7 @@ class CaffeNet(nn.Module):
         return _param_groups.param_groups(ops, self.parameters(), *rates)
 
     def save_caffemodel(self, path: Path) -> None:
-        """Writes the blobs as float32, for Caffe, OpenCV or :func:`load` to read with the text.
+        """Writes the blobs as float32, for Caffe, OpenCV or `load` to read with the text.
 
         Raises:
             ValueError: a layer has been replaced by an unbuilt one, or by another kind of Module

@@ -44,7 +44,7 @@ def _are_ready(bottom: object, blobs: Tensors) -> bool:
 class CaffeOp(BlobHolder):
     """A Caffe layer, from its text. ``op(*bottoms)`` gives its top, or a tuple of several.
 
-    The blobs depend on the bottoms' shapes, so they are made by :meth:`build`, by the first call,
+    The blobs depend on the bottoms' shapes, so they are made by `build`, by the first call,
     or by ``load_state_dict``. Until then they are uninitialized parameters, as in a lazy module,
     and an optimizer may already hold them. Only a registered layer must be built before that.
     ``.train()`` and ``.eval()`` are Caffe's phases.
@@ -61,7 +61,7 @@ class CaffeOp(BlobHolder):
         TypeError: in a call, a bottom is not a tensor, or not of the blobs' float type.
         IndexError: in a call, a label or an index is out of range.
 
-    Example:
+    Examples:
         >>> text = 'type: "InnerProduct" inner_product_param { num_output: 5 }'
         >>> op = torchops.caffe.CaffeOp(text)
         >>> op.infer_shapes((8, 3, 4))
@@ -156,10 +156,10 @@ class CaffeOp(BlobHolder):
     def build(self, *bottom_shapes: Sequence[int]) -> "CaffeOp":
         """Makes the blobs with Caffe's fillers, or checks those that it has. Returns ``self``.
 
-        It raises as :meth:`infer_shapes` does, and ``CaffeError`` if its blobs do not fit the
+        It raises as `infer_shapes` does, and ``CaffeError`` if its blobs do not fit the
         shapes, or new ones would be over a limit.
 
-        Example:
+        Examples:
             >>> op = torchops.caffe.CaffeOp('type: "PReLU"').build((1, 3, 8, 8))
             >>> op.blobs[0].tolist()
             [0.25, 0.25, 0.25]

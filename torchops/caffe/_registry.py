@@ -33,7 +33,7 @@ def register_layer(type_name: str) -> Callable[[AnyFactory], AnyFactory]:
     Raises:
         TypeError: ``type_name`` is not a string, or the factory cannot be called.
 
-    Example:
+    Examples:
         >>> @torchops.caffe.register_layer("Magnify")
         ... def magnify(spec, bottom_shapes):
         ...     return torch.nn.Upsample(scale_factor=spec["magnify_param"].get("times", 1))
