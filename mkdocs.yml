@@ -55,6 +55,8 @@ theme:
   features: [content.code.copy, navigation.footer, navigation.sections, search.highlight]
   palette: { primary: deep orange }
 
+extra_css: [site.css]
+
 markdown_extensions:
   - pymdownx.superfences
   - toc: { permalink: true }
