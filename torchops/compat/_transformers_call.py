@@ -222,9 +222,11 @@ class FusedCall:
 
         if self._has_hooks:
             total = EnteringTheLoss.apply(total, logits, self._known)  # type: ignore[no-untyped-call]
-        if num_items_in_batch is None:
-            num_items_in_batch = (target != ignore_index).sum()
-        count = torch.as_tensor(num_items_in_batch).to(self._known.device, torch.float32)
+        count = (target != ignore_index).sum() if num_items_in_batch is None else num_items_in_batch
+        # A copy of a number from the host would wait for the GPU.
+        count = (
+            count.to(self._known) if isinstance(count, Tensor) else self._known.new_full((), count)
+        )
         return divide_or_zero(total.float(), count)
 
 
