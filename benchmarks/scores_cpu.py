@@ -42,9 +42,9 @@ Contenders = dict[str, Callable[..., Tensor]]
 SCORES: Contenders = {
     "`linear_token_scores`": fused_scores,
     '`linear_cross_entropy`, `"none"`': losses_of_rows,
-    "Unfused": unfused_scores,
+    "unfused torch": unfused_scores,
 }
-DIVERGENCES: Contenders = {"`linear_kl_div`": fused_divergence, "Unfused": unfused_divergence}
+DIVERGENCES: Contenders = {"`linear_kl_div`": fused_divergence, "unfused torch": unfused_divergence}
 
 
 def tensors(case: Case) -> list[Tensor]:
@@ -69,11 +69,14 @@ def comparison(contenders: Contenders) -> Iterator[list[object]]:
         assert (actual - expected).norm() <= 1e-4 * expected.norm()
     given = tensors(Case())
     times = time_cpu({name: partial(step, f, given) for name, f in contenders.items()}, REPEATS)
-    for name, function in contenders.items():
-        yield [name, times[name], in_fresh_process(peak_mib, function)]
+    peaks = {name: in_fresh_process(peak_mib, function) for name, function in contenders.items()}
+    own, *others = contenders
+    yield [own, f"{times[own]:.0f} ms", f"{peaks[own]:.0f} MiB"]
+    for name in others:
+        yield [f"Ratio to {name}", times[own] / times[name], peaks[own] / peaks[name]]
 
 
 if __name__ == "__main__":
     print(describe("cpu"))
-    print_table("Token scores", ["", "ms", "MiB"], comparison(SCORES))
-    print_table("Distillation", ["", "ms", "MiB"], comparison(DIVERGENCES))
+    print_table("Token scores", ["", "Time", "Memory"], comparison(SCORES))
+    print_table("Distillation", ["", "Time", "Memory"], comparison(DIVERGENCES))
