@@ -190,6 +190,17 @@ def test_compiled(check, placement):
     check(compiled, F.cross_entropy, tensors, (2,), {"input": [placement]})
 
 
+def compiled_linear(**tensors):
+    torch.compiler.reset()
+    return torch.compile(torchops.linear_cross_entropy, backend="aot_eager")(**tensors)
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize("placements", [{"linear_weight": [S0]}, {"input": [S1]}], ids=str)
+def test_the_linear_loss_compiled(check, placements):
+    check(compiled_linear, test_linear.unfused, problem("cpu", (3, 8)), (2,), placements)
+
+
 @pytest.mark.parametrize("placement", [S0, S1], ids=str)
 @pytest.mark.parametrize(
     ("function", "target", "error", "message"),

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from torchops._harness import private
+from torchops._harness import modes, private
 from torchops._harness.operator import OPERATORS
 
 
@@ -20,3 +20,9 @@ def apply(name: str, *flat: Any) -> Any:
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def has_transforms() -> bool:
     return bool(private.transforms())
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def is_exporting() -> bool:
+    """Asked for real: when torch 2.11's Dynamo traces that question, it always says yes."""
+    return modes.is_exported()

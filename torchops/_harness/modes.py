@@ -18,7 +18,11 @@ records_gradients: Callable[[], bool] = torch.is_grad_enabled
 
 def is_exported() -> bool:
     """Whether the call goes into a graph that is kept: by `torch.export`, ONNX or `jit.trace`."""
-    return torch.compiler.is_exporting() or is_jit_traced()
+    if not torch.compiler.is_dynamo_compiling():
+        return torch.compiler.is_exporting() or is_jit_traced()
+    from torchops._harness import dynamo
+
+    return bool(dynamo.is_exporting())
 
 
 def is_recorded() -> bool:

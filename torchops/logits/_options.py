@@ -30,7 +30,8 @@ _DEFAULTS = {name: LossOptions(reduction=code) for code, name in enumerate(REDUC
 
 def summed(options: LossOptions) -> LossOptions:
     """With a sum in place of a mean, for a caller that divides afterwards."""
-    return options._replace(reduction=SUM) if options.reduction == MEAN else options
+    # Not `_replace`, whose result torch 2.11 cannot carry over a graph break.
+    return LossOptions(options[0], SUM, *options[2:]) if options.reduction == MEAN else options
 
 
 def checked_options(
