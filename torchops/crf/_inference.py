@@ -26,7 +26,7 @@ def infer(
     All tensors are float32, or all float64. `initial` replaces the first Q.
     """
     tensors = [logits, initial, *(tensor for term in terms for tensor in term.differentiable())]
-    has_work = bool(terms) and iterations > 0
+    has_work = len(terms) > 0 and iterations > 0
     if has_work and can_fuse(logits, terms) and not modes.is_differentiated(*tensors):
         scores = infer_fused(logits, terms, iterations, result, initial).output
         if result != "scores":

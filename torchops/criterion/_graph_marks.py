@@ -8,12 +8,6 @@ from torchops.criterion._parameter_edges import Edges, mark_as_inside
 from torchops.criterion._scale_grad import Scale, view_maker
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def is_exported() -> bool:
-    """Asked outside Dynamo, which in torch 2.11 says yes to every compilation."""
-    return modes.is_exported()
-
-
 # The compiler runs these two on stand-ins that have a graph. The snapshot, which is a tensor of
 # this call's own, is the key of their marks on it.
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]

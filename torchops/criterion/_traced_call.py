@@ -42,7 +42,7 @@ def call_traced(
             _uncompiled(EagerCall.stop)(call)
         return _uncompiled(EagerCall.finish)(call, result)
 
-    from torchops.criterion._graph_marks import is_exported, marked_view, scale_other_routes
+    from torchops.criterion._graph_marks import marked_view, scale_other_routes
 
     places = []
     try:
@@ -54,7 +54,7 @@ def call_traced(
             places += [(table, name, p) for name, p in table.items() if p is not None]
         for table, name, parameter in places:
             # A weight that outlasts the call must keep no scale, so it is scaled where it is used.
-            if is_exported() or not name.endswith(_BEHIND_A_KEPT_WEIGHT):
+            if modes.is_exported() or not name.endswith(_BEHIND_A_KEPT_WEIGHT):
                 table[name] = views.of(parameter)
         result = criterion(*args, **kwargs)
         parameters = [parameter for _, _, parameter in places if is_differentiated(parameter)]
