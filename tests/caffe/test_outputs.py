@@ -100,3 +100,19 @@ def test_mistakes(outputs, error, cause):
 def test_twice_the_priors_is_named_as_textboxes_fork():
     with pytest.raises(CaffeError, match=r"twice its 64 priors\. TextBoxes' fork"):
         CaffeNet(SSD.replace(conv(16, 1), conv(32, 1)))
+
+
+@pytest.mark.parametrize("frozen", ["left", "right"])
+def test_a_shared_param_keeps_its_filler_and_multipliers(frozen):
+    def branch(name, filler=""):
+        param = f'param {{ name: "w" {"lr_mult: 0" if name == frozen else ""} }}'
+        product = f"inner_product_param {{ num_output: 2 bias_term: false {filler} }}"
+        wiring = f'name: "{name}" bottom: "{name}_in" top: "{name}"'
+        declared = f'input: "{name}_in" input_shape {{ dim: [1, 3] }}'
+        return f'{declared} layer {{ type: "InnerProduct" {wiring} {param} {product} }}'
+
+    text = branch("left", "weight_filler { value: 2 }") + branch("right")
+    for name in ("left", "right"):
+        net = CaffeNet(text, outputs=[name])
+        assert net(**{f"{name}_in": torch.ones(1, 3)})[name].tolist() == [[6, 6]]
+        assert [parameter.requires_grad for parameter in net.parameters()] == [False]

@@ -1,5 +1,6 @@
 """From a net's description to its modules, wiring and shapes. It allocates no blob."""
 
+import re
 from typing import NamedTuple
 
 from torchops.caffe import _blobs, _crop, _registry
@@ -9,7 +10,7 @@ from torchops.caffe._graph import Wire
 from torchops.caffe._layers.batch_norm import BN
 from torchops.caffe._layers.meanfield import MultiStageMeanfield
 from torchops.caffe._layers.shaping import Silence
-from torchops.caffe._names import UniqueNames, key_stem
+from torchops.caffe._names import UniqueNames, legible
 from torchops.caffe._op import CaffeOp
 from torchops.caffe._spec import LayerSpec
 from torchops.caffe._text import parse
@@ -28,8 +29,8 @@ def assemble(description: Description, crop: str | None, stored: Stored) -> Asse
     ops = [_op(_told_apart(spec, stored)) for spec in specs]
     # Keys and crops are those of the whole net, also where only a part is built.
     running = [s for s in description.all_layers if _registry.built_in_for(s) is not Silence]
-    names = UniqueNames()
-    keys = {spec: names.unique(key_stem(spec.name or spec.type)) for spec in running}
+    stems = (re.sub(r"[^\w/-]", "_", legible(s.name or s.type)) or "layer" for s in running)
+    keys = dict(zip(running, map(UniqueNames().unique, stems), strict=True))
     if any(_registry.built_in_for(spec) is MultiStageMeanfield for spec in running):
         crop = crop or "derived"
     for index, spec in _crop.resolve(specs, [op._layer for op in ops], crop).items():

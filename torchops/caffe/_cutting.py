@@ -18,13 +18,21 @@ def needed_for(
         if name not in names:
             cause = f"outputs names {name!r}, which is not a blob of the net"
             raise ValueError(brief(cause + suggestion(name, names)))
-    kept, needed = [], set(outputs)
-    for spec in reversed(layers):
-        if not outputs or not needed.isdisjoint(tops[spec]):
-            kept.append(spec)
-            needed.difference_update(spec.tops)
-            needed.update(spec.bottoms)
-    return kept[::-1], needed
+    # A shared `param` has the filler of its first layer, and the first multipliers that any gives.
+    uses = [(param, spec) for spec in reversed(layers) for param in spec.params if param.name]
+    fields = ("name", "lr_mult", "decay_mult")
+    lenders = {(p.name, f): spec for p, spec in uses for f in fields if getattr(p, f) is not None}
+    wanted = set() if outputs else set(layers)
+    while True:
+        kept, needed = [], set(outputs)
+        for spec in reversed(layers):
+            if spec in wanted or not needed.isdisjoint(tops[spec]):
+                kept.append(spec)
+                needed.difference_update(spec.tops)
+                needed.update(spec.bottoms)
+                wanted.update(lenders.get((p.name, f), spec) for p in spec.params for f in fields)
+        if wanted.issubset(kept):
+            return kept[::-1], needed
 
 
 def last_blobs_without(unknown: Collection[LayerSpec], layers: Sequence[LayerSpec]) -> list[str]:

@@ -1,7 +1,6 @@
 """Caffe's names, which are bytes in no stated encoding, as strings and as modules' keys."""
 
 import keyword
-import re
 import unicodedata
 from collections.abc import Collection, Container
 
@@ -38,10 +37,6 @@ class UniqueNames:
             name = f"{stem}_{self.counts[stem]}"
         self.counts[name] = 1
         return name
-
-
-def key_stem(name: str) -> str:
-    return re.sub(r"[^\w/-]", "_", legible(name)) or "layer"
 
 
 def respellings(keys: Collection[str]) -> dict[str, str]:

@@ -20,8 +20,7 @@ def _parameters_behind(module: nn.Module, name: str) -> list[Tensor]:
     if name in own:
         return [own[name]]
     renamed = [name + suffix for suffix in _SUFFIXES]
-    prefix = f"parametrizations.{name}."
-    return [own[path] for path in own if path in renamed or path.startswith(prefix)]
+    return [own[at] for at in own if at in renamed or at.startswith(f"parametrizations.{name}.")]
 
 
 def param_groups(

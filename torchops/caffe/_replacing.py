@@ -9,8 +9,6 @@ import tempfile
 from collections.abc import Iterator
 from typing import BinaryIO
 
-_ANYONE_WRITES = stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH
-
 
 @contextlib.contextmanager
 def replacing(path: str) -> Iterator[BinaryIO]:
@@ -46,7 +44,7 @@ def _replaceable(path: str) -> os.stat_result | None:
     if not stat.S_ISREG(status.st_mode):
         raise OSError(errno.EINVAL, "Not a regular file, but a pipe, a socket or a device")
     # The mode counts for root too, whom `access` allows everything.
-    if not (status.st_mode & _ANYONE_WRITES and os.access(path, os.W_OK)):
+    if not ("w" in stat.filemode(status.st_mode) and os.access(path, os.W_OK)):
         raise OSError(errno.EACCES, "The file is read-only")
     return status
 

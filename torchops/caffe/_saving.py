@@ -28,8 +28,7 @@ def _blob(blob: Tensor) -> Pieces:
     values = bytearray(4 * blob.numel())
     if values:
         torch.frombuffer(values, dtype=torch.float32).copy_(blob.detach().flatten())
-    dims = _field(1, b"".join(map(_varint, blob.shape)))
-    return _field(5, values) + _field(7, *dims)
+    return _field(5, values) + _field(7, *_field(1, b"".join(map(_varint, blob.shape))))
 
 
 def save(path: str, layers: Iterable[tuple[str, str, Sequence[Tensor]]]) -> None:
